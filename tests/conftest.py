@@ -1,0 +1,70 @@
+"""Markers and fixtures: which tiers and which data this machine can test."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from trtllm_kimi.ops.tiers import Tier, capability, force_tier
+
+HAS_GPU = torch.cuda.is_available()
+SHARED = Path(os.environ.get("TRTLLM_KIMI_TEST_DATA", Path(__file__).parents[2] / "shared"))
+
+if not HAS_GPU:
+    # Triton reads this when a kernel is defined, so it must precede every kernel import.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if (needs_hopper or item.get_closest_marker("gpu")) and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    if needs_hopper and capability(torch.device("cuda")) != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A forced tier, with the device and activation dtype to test it in."""
+
+    tier: Tier
+    device: torch.device
+    dtype: torch.dtype
+
+
+def _backend(tier):
+    if tier is Tier.REFERENCE:
+        return Backend(tier, torch.device("cpu"), torch.float32)
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    if HAS_GPU:
+        return Backend(tier, torch.device("cuda", 0), torch.bfloat16)
+    # The interpreter's bf16 arithmetic is wrong.
+    return Backend(tier, torch.device("cpu"), torch.float16)
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request):
+    """Each tier of an op that has no tuned kernel."""
+    with force_tier(Tier(request.param)):
+        yield _backend(Tier(request.param))
+
+
+@pytest.fixture(params=["reference", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
+def tuned_backend(request):
+    """Each tier of an op that has a tuned kernel."""
+    with force_tier(Tier(request.param)):
+        yield _backend(Tier(request.param))
+
+
+@pytest.fixture(scope="session")
+def shared_dir():
+    """The folder of golden checkpoints and contracts, which is not part of the repository."""
+    if not (SHARED / "golden").is_dir():
+        if os.environ.get("TRTLLM_KIMI_REQUIRE_TEST_DATA") == "1":
+            pytest.fail(f"the golden checkpoints are missing from {SHARED}")
+        pytest.skip(f"no golden checkpoints in {SHARED}")
+    return SHARED

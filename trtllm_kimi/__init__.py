@@ -1,0 +1,1 @@
+"""KDA and MLA attention for Kimi K3."""

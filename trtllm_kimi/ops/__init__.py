@@ -1,0 +1,1 @@
+"""Attention ops: functions on tensors and indices."""
