@@ -1,0 +1,168 @@
+"""The contract of `kda_prefill`, its checks and its choice of kernel."""
+
+import torch
+
+from trtllm_kimi.ops.checks import INDEX_DTYPES, check_tensor
+from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, check_state_pool, resolve_output
+from trtllm_kimi.ops.kda_prefill import reference
+from trtllm_kimi.ops.kda_prefill.call import PrefillCall
+from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
+from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.tiers import select_tier
+
+
+def kda_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    *,
+    state_pool: torch.Tensor,
+    state_indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    has_initial_states: torch.Tensor | None = None,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = True,
+    use_gate_in_kernel: bool = True,
+    use_beta_sigmoid_in_kernel: bool = True,
+    plan: KdaPrefillPlan | None = None,
+    out: torch.Tensor | None = None,
+    initial_state_indices: torch.Tensor | None = None,
+    snapshot_positions: torch.Tensor | None = None,
+    snapshot_indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Run the gated delta rule over N packed sequences, updating their states in place.
+
+    For each token and head, with the state S [V, K] in float32:
+
+        S <- S diag(exp g);  S <- S + beta (v - S k) k^T;  output = scale S q
+
+    The kernels read nothing back to the host. Per-token tensors may have any token stride.
+
+    Args:
+        q: `[T, H, K]`. For GDN it may have fewer heads, if they divide H.
+        k: Like `q`.
+        v: `[T, H, V]`, in `q`'s dtype.
+        g: `[T, H, K]`, or `[T, H]` for GDN.
+        beta: `[T, H]`.
+        state_pool: `[slots, H, V, K]`, float32 or bfloat16, dense rows at any `stride(0)`.
+        state_indices: `[N]`, the slot that receives each row's final state. Real slots are
+            distinct. A row whose slot is out of range is padding: it touches no state, takes no
+            snapshot and gives zeros.
+        cu_seqlens: `[N + 1]`, ascending token offsets. Sequences may be empty, and tokens that
+            belong to none give zeros.
+        has_initial_states: Bool `[N]`; None means all False. A False row starts from zero, and
+            its slot's old contents are never read.
+        A_log: `[H]`, needed with `use_gate_in_kernel`.
+        dt_bias: `[H * K]`, or `[H]` for GDN; None means zero.
+        lower_bound: Selects `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))` as the log decay;
+            None selects `-exp(A_log) * softplus(g + dt_bias)`. Without `use_gate_in_kernel` it
+            promises that no log decay lies below it, which may allow a faster kernel.
+        scale: Defaults to `K ** -0.5`.
+        use_qk_l2norm_in_kernel: Divide q and k by `sqrt(sum of squares + 1e-6)`.
+        use_gate_in_kernel: Apply the gate; otherwise `g` is the log decay, at most 0.
+        use_beta_sigmoid_in_kernel: Apply a sigmoid to `beta`.
+        plan: The step's schedule, built from the lengths that `cu_seqlens` holds.
+        out: Where to write the result.
+        initial_state_indices: `[N]`, the slots that resumed rows start from instead of their own.
+            Rows may share one, but no other row may write it. One out of range reads as zero.
+        snapshot_positions: `[N, S]`, in any order. Row n's state after this many of its tokens in
+            this call, from 0 to its length, is written to the matching `snapshot_indices` slot.
+        snapshot_indices: `[N, S]`, slots that nothing else in the call uses. An entry whose slot
+            or position is out of range is ignored.
+
+    Returns:
+        `[T, H, V]` in `v`'s dtype.
+    """
+    inputs = check_inputs(
+        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale,
+        use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
+    )  # fmt: skip
+    check_state_pool(state_pool, inputs)
+    out = resolve_output(out, inputs)
+    tensors = (
+        out, state_pool, state_indices, cu_seqlens, has_initial_states,
+        initial_state_indices, snapshot_positions, snapshot_indices,
+    )  # fmt: skip
+    # A traced graph leaves the plan out: it would be compiled again for each set of lengths.
+    tracing = torch.compiler.is_compiling()
+    call = PrefillCall(inputs, *tensors, None if tracing else plan)
+    _check_rows(call)
+    if tracing:
+        _traced(*inputs, *tensors)
+    else:
+        _dispatch(call)
+    return out
+
+
+def _check_rows(call: PrefillCall) -> None:
+    device = call.out.device
+    check_tensor("state_indices", call.state_indices, ("rows",), INDEX_DTYPES, device, dense_from=0)
+    rows = call.state_indices.shape[0]
+    check_tensor("cu_seqlens", call.cu_seqlens, (rows + 1,), INDEX_DTYPES, device, dense_from=0)
+    if (resumed := call.has_initial_states) is not None:
+        check_tensor("has_initial_states", resumed, (rows,), (torch.bool,), device, dense_from=0)
+    if (sources := call.initial_state_indices) is not None:
+        check_tensor("initial_state_indices", sources, (rows,), INDEX_DTYPES, device, dense_from=0)
+    positions, slots = call.snapshot_positions, call.snapshot_indices
+    if positions is not None and slots is not None:
+        shape = (rows, "snapshots")
+        check_tensor("snapshot_positions", positions, shape, INDEX_DTYPES, device, dense_from=0)
+        check_tensor("snapshot_indices", slots, positions.shape, INDEX_DTYPES, device, dense_from=0)
+    elif positions is not None or slots is not None:
+        raise ValueError("snapshot_positions and snapshot_indices must be given together")
+    if call.plan is not None:
+        _check_plan(call.plan, rows, call.out.shape[0], device)
+
+
+def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.device) -> None:
+    if not isinstance(plan, KdaPrefillPlan):
+        raise TypeError(f"plan must be a KdaPrefillPlan, got {type(plan).__name__}")
+    if len(plan.lengths) != rows or sum(plan.lengths) > tokens:
+        raise ValueError(
+            f"plan is for {len(plan.lengths)} sequences of {sum(plan.lengths)} tokens in all, "
+            f"but the call has {rows} sequences and {tokens} tokens"
+        )
+    table = plan.chunk_indices
+    check_tensor("plan.chunk_indices", table, ("chunks", 2), (torch.int32,), device, dense_from=0)
+
+
+def _dispatch(call: PrefillCall) -> None:
+    select_tier("kda_prefill", call.out.device, {})
+    reference.run(call)
+
+
+@mutating_op("kda_prefill", "out", "state_pool")
+def _traced(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    A_log: torch.Tensor | None,
+    dt_bias: torch.Tensor | None,
+    lower_bound: float | None,
+    scale: float,
+    use_qk_l2norm: bool,
+    use_beta_sigmoid: bool,
+    out: torch.Tensor,
+    state_pool: torch.Tensor,
+    state_indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    has_initial_states: torch.Tensor | None,
+    initial_state_indices: torch.Tensor | None,
+    snapshot_positions: torch.Tensor | None,
+    snapshot_indices: torch.Tensor | None,
+) -> None:
+    inputs = KdaInputs(
+        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, use_qk_l2norm, use_beta_sigmoid
+    )
+    call = PrefillCall(
+        inputs, out, state_pool, state_indices, cu_seqlens, has_initial_states,
+        initial_state_indices, snapshot_positions, snapshot_indices, None,
+    )  # fmt: skip
+    _dispatch(call)
