@@ -1,0 +1,33 @@
+"""The layout of the paged latent cache, shared by the ops that read and write it."""
+
+import torch
+
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_rows
+from trtllm_kimi.ops.tiers import capability
+
+LATENT_DIM = 512  # The normed part of a row, which is also its value.
+ROPE_DIM = 64  # Key channels shared by all heads. Kimi models do not rotate them.
+ROW_DIM = LATENT_DIM + ROPE_DIM
+PAGE_SIZES = (16, 32, 64, 128)
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+CACHE_DTYPES = (FP8, *FLOAT_DTYPES)
+
+
+def check_cache(kv_cache: torch.Tensor, device: torch.device) -> None:
+    """Check a pool of pages `[pages, tokens_per_block, 576]` with any page stride."""
+    check_rows("kv_cache", kv_cache, ("pages", "tokens_per_block", ROW_DIM), CACHE_DTYPES, device)
+    pages, tokens_per_block, _ = kv_cache.shape
+    if pages == 0:
+        raise ValueError("kv_cache must have at least one page")
+    if tokens_per_block not in PAGE_SIZES:
+        raise ValueError(
+            f"kv_cache pages must hold one of {PAGE_SIZES} rows, got {tokens_per_block}"
+        )
+
+
+def triton_refusal(kv_cache: torch.Tensor) -> str | None:
+    """Say why Triton cannot handle this pool's dtype on its GPU, if it cannot."""
+    if kv_cache.dtype == FP8 and (0, 0) < capability(kv_cache.device) < (8, 9):
+        return "an FP8 cache needs compute capability 8.9 or later"
+    return None
