@@ -1,0 +1,71 @@
+// d[64, N] = a[64, K] b[N, K]^T through box loads and wgmma, for one choice of operand layouts.
+// K is 128 bytes. An operand is loaded as panels that are one swizzle wide (16 bytes if none).
+#include <ptx.cuh>
+
+constexpr Operand TYPE = Operand(OPERAND);
+constexpr int WIDTH = WIDTH_BYTES, N = COLUMNS;
+constexpr int BYTES = TYPE == E4M3 ? 1 : TYPE == TF32 ? 4 : 2;
+constexpr int K = 128 / BYTES, PANEL = WIDTH ? WIDTH : 16;
+
+struct Params {
+  TensorMap a, b;
+  float* d;
+};
+
+struct Shared {
+  u8 a[64 * 128], b[N * 128];
+  Mbarrier landed;
+};
+
+template <bool TRANSPOSED>
+DEVICE void load(u8* tile, const TensorMap& map, int lines, Mbarrier& landed) {
+  const int rows = TRANSPOSED ? K : lines, row_bytes = TRANSPOSED ? lines * BYTES : 128;
+  for (int at = 0; at < row_bytes; at += PANEL)
+    tma_load(shared_address(tile + at * rows), map, {at / BYTES, 0}, landed);
+}
+
+// The operand's bytes 32 * step to 32 * step + 31 of K.
+template <bool TRANSPOSED>
+DEVICE u64 describe(const u8* tile, int lines, int step) {
+  const u32 base = shared_address(tile), at = 32 * step;
+  if (TRANSPOSED && WIDTH) return matrix_descriptor<WIDTH>(base + step * 16 * PANEL, 8 * PANEL, K * PANEL);
+  if (TRANSPOSED) return matrix_descriptor<0>(base + step * 16 * PANEL, K * PANEL, 8 * PANEL);
+  const u64 first = matrix_descriptor<WIDTH>(base, 8 * PANEL, lines * PANEL);
+  return advance(first, at / PANEL * lines * PANEL + at % PANEL);
+}
+
+KERNEL(128, 1) product(PARAMS(Params) p) {
+  Shared& shared = shared_storage<Shared>();
+  const int warp = warp_index(), lane = lane_index();
+  if (threadIdx.x == 0) shared.landed.init(1), fence_barrier_init();
+  __syncthreads();
+  if (warp == 0 && elect_one()) {
+    shared.landed.arrive_expecting((64 + N) * 128);
+    load<TRANSPOSE_A>(shared.a, p.a, 64, shared.landed);
+    load<TRANSPOSE_B>(shared.b, p.b, N, shared.landed);
+  }
+  shared.landed.wait(0);
+
+  float d[N / 2];
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const u64 b = describe<TRANSPOSE_B>(shared.b, N, step);
+    if constexpr (A_IN_REGISTERS) {
+      const int row = 16 * warp + lane % 16, at = 32 * step + lane / 16 * 16;
+      u32 a[4];
+      ldmatrix(a, shared_address(shared.a) + swizzle<PANEL>((at / PANEL * 64 + row) * PANEL + at % PANEL));
+      wgmma_fence();
+      wgmma_rs<TYPE, Major(TRANSPOSE_B)>(d, a, b, step > 0);
+    } else {
+      wgmma_fence();
+      const u64 a = describe<TRANSPOSE_A>(shared.a, 64, step);
+      wgmma_ss<TYPE, Major(TRANSPOSE_A), Major(TRANSPOSE_B)>(d, a, b, step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(d);
+  }
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i)
+    p.d[(16 * warp + lane / 4 + i / 2 % 2 * 8) * N + i / 4 * 8 + lane % 4 * 2 + i % 2] = d[i];
+}

@@ -1,0 +1,113 @@
+"""Compilation of a .cu file for sm_90a with NVRTC, behind a disk cache."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--generate-line-info", "--ptxas-options=-v")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class BuildError(RuntimeError):
+    """A kernel could not be compiled or loaded."""
+
+
+def cache_dir() -> Path:
+    """Return the folder of compiled kernels: $TRTLLM_KIMI_CACHE_DIR, or one in the user's cache."""
+    if chosen := os.environ.get("TRTLLM_KIMI_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trtllm_kimi")
+
+
+def headers_of(source: Path) -> dict[str, bytes]:
+    """Return, by name, what `source` may include: the shared headers and those beside it."""
+    paths = [*sorted(INCLUDE_DIR.glob("*.cuh")), *sorted(source.parent.glob("*.cuh"))]
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def build(source: Path, defines: Mapping[str, int]) -> bytes:
+    """Return the cubin of `source`, from the cache if a sound copy is there."""
+    inputs = (source.read_bytes(), headers_of(source), _flags(defines), _call("nvrtcVersion"))
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    entry = cache_dir() / f"{source.stem}-{key}.bin"
+    cubin = _read_entry(entry)
+    if cubin is None:
+        cubin, _ = compile_cubin(source, defines)
+        _write_entry(entry, cubin)
+    return cubin
+
+
+def compile_cubin(source: Path, defines: Mapping[str, int]) -> tuple[bytes, str]:
+    """Compile `source`, with no need of a GPU. Return the cubin and the log, with ptxas's report."""
+    headers = headers_of(source)
+    names = [name.encode() for name in headers]
+    [program] = _call(
+        "nvrtcCreateProgram",
+        source.read_bytes(),
+        source.name.encode(),
+        len(headers),
+        list(headers.values()),
+        names,
+    )
+    try:
+        flags = _flags(defines)
+        try:
+            _call("nvrtcCompileProgram", program, len(flags), flags)
+        except BuildError as error:
+            raise BuildError(f"{source.name} does not compile:\n{_log(program)}") from error
+        return _fetch("CUBIN", program), _log(program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _flags(defines: Mapping[str, int]) -> list[bytes]:
+    macros = [f"-D{name}={int(value)}" for name, value in sorted(defines.items())]
+    return [flag.encode() for flag in (*_FLAGS, *macros)]
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    try:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, function)(*arguments)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BuildError(f"NVRTC could not be loaded: {error}") from error
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise BuildError(f"{function} failed with {status.name}")
+    return results
+
+
+def _fetch(what: str, program: Any) -> bytes:
+    [size] = _call(f"nvrtcGet{what}Size", program)
+    buffer = bytearray(size)
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def _log(program: Any) -> str:
+    return _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+
+
+def _read_entry(entry: Path) -> bytes | None:
+    """An entry is a digest and the cubin: the driver may crash on a cut or altered image."""
+    try:
+        stored = entry.read_bytes()
+    except OSError:
+        return None
+    digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == digest else None
+
+
+def _write_entry(entry: Path, cubin: bytes) -> None:
+    """Publish by rename, so that ranks may race. A cache that cannot be written is done without."""
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+            draft = Path(folder, entry.name)
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(entry)
