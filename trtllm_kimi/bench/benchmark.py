@@ -1,0 +1,68 @@
+"""What a suite hands to the command, and what comes back from it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+# Column title to cell. None is a figure that was not taken.
+Row = dict[str, str | float | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Where to run and what to leave out. The patterns are searched for, not matched whole."""
+
+    device: torch.device
+    cases: str = ""
+    contenders: str = ""
+
+
+@dataclasses.dataclass
+class Table:
+    """A benchmark's figures.
+
+    Attributes:
+        notes: Why cells are empty.
+        failures: Wrong results or errors of this project's own code.
+        plotted: The columns to draw as multiples of the "floor" column.
+        details: Everything measured, for the JSON file.
+    """
+
+    name: str
+    title: str
+    rows: list[Row]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    failures: list[str] = dataclasses.field(default_factory=list)
+    plotted: list[str] = dataclasses.field(default_factory=list)
+    details: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+class Benchmark(Protocol):
+    """The source of one table."""
+
+    name: str
+
+    def check(self, options: Options) -> None:
+        """Compile and verify. Nothing is timed, so the GPU may be busy."""
+
+    def measure(self, options: Options) -> Table:
+        """Take the figures, after `check`."""
+
+
+@dataclasses.dataclass
+class Measurement:
+    """A benchmark that takes its figures in its own way, and raises if a result is wrong."""
+
+    name: str
+    title: str
+    rows: Callable[[Options], list[Row]]
+    warm_up: Callable[[Options], object] | None = None
+
+    def check(self, options: Options) -> None:
+        if self.warm_up is not None:
+            self.warm_up(options)
+
+    def measure(self, options: Options) -> Table:
+        return Table(self.name, self.title, self.rows(options))
