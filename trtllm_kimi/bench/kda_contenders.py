@@ -14,20 +14,25 @@ from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
 _PREAMBLE_FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
 
 
-def ours(problem: KdaProblem, **keywords: Any) -> Call:
-    """Every row resumes from its own slot, and no plan is given unless `keywords` has one."""
-    inputs, pool = problem.inputs, problem.states
-    keywords |= {
-        "state_pool": pool,
-        "state_indices": torch.arange(len(pool), dtype=torch.int32, device=pool.device),
+def our_rows(problem: KdaProblem) -> dict[str, Any]:
+    """Return the index arguments with which every row resumes from its own slot."""
+    rows, device = len(problem.states), problem.states.device
+    return {
+        "state_indices": torch.arange(rows, dtype=torch.int32, device=device),
         "cu_seqlens": problem.cu_seqlens(),
-        "has_initial_states": torch.ones(len(pool), dtype=torch.bool, device=pool.device),
-        "A_log": inputs.A_log,
-        "dt_bias": inputs.dt_bias,
-        "lower_bound": inputs.lower_bound,
+        "has_initial_states": torch.ones(rows, dtype=torch.bool, device=device),
     }
-    tokens = inputs[:5]
-    return lambda: (kda_prefill(*tokens, **keywords), pool)
+
+
+def our_keywords(problem: KdaProblem) -> dict[str, Any]:
+    """Return all of `kda_prefill`'s arguments but the per-token ones, with no plan."""
+    return our_rows(problem) | _gate(problem) | {"state_pool": problem.states}
+
+
+def ours(problem: KdaProblem, **extra: Any) -> Call:
+    """The public op, allocating its output."""
+    tokens, keywords = problem.inputs[:5], our_keywords(problem) | extra
+    return lambda: (kda_prefill(*tokens, **keywords), problem.states)
 
 
 def ours_with_plan(problem: KdaProblem) -> Call:
@@ -46,17 +51,19 @@ def ours_preactivated(problem: KdaProblem) -> Call:
 
 def fla_keywords(problem: KdaProblem) -> dict[str, Any]:
     """Return all of `chunk_kda`'s arguments but the per-token ones."""
-    inputs = problem.inputs
-    return dict.fromkeys(_PREAMBLE_FLAGS, True) | {
-        "A_log": inputs.A_log,
-        "dt_bias": inputs.dt_bias,
-        "safe_gate": inputs.lower_bound is not None,
-        "lower_bound": inputs.lower_bound,
+    return {
+        **dict.fromkeys(_PREAMBLE_FLAGS, True),
+        **_gate(problem),
+        "safe_gate": problem.inputs.lower_bound is not None,
         "initial_state": problem.states,
         "output_final_state": True,
         "state_v_first": True,
         "cu_seqlens": problem.cu_seqlens(torch.int64),
     }
+
+
+def _gate(problem: KdaProblem) -> dict[str, Any]:
+    return {name: getattr(problem.inputs, name) for name in ("A_log", "dt_bias", "lower_bound")}
 
 
 def _fla(problem: KdaProblem) -> Call:

@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Sequence
 
-from trtllm_kimi.bench import kda_problem
+from trtllm_kimi.bench import kda_pipeline, kda_problem
 from trtllm_kimi.bench.benchmark import Benchmark
 from trtllm_kimi.bench.comparison import Case, Comparison, each_tier
 from trtllm_kimi.bench.kda_contenders import (
@@ -82,6 +82,13 @@ def benchmarks() -> list[Benchmark]:
             "KDA prefill, raw and pre-activated inputs",
             _cases(_SAMPLE),
             [*tiers, *each_tier(ours_preactivated, " pre-activated")],
+        ),
+        _compare(
+            "pipeline",
+            "KDA from projected inputs to normed output",
+            [kda_pipeline.pipeline_case(heads, 8192) for heads in (96, 12)],
+            [*each_tier(kda_pipeline.ours), kda_pipeline.FLA],
+            ratios=to_fla,
         ),
         _compare(
             "errors",
