@@ -1,5 +1,9 @@
 """The contract of `kda_prefill`, its checks and its choice of kernel."""
 
+import functools
+import importlib
+from types import ModuleType
+
 import torch
 
 from trtllm_kimi.ops.checks import INDEX_DTYPES, check_tensor
@@ -8,7 +12,7 @@ from trtllm_kimi.ops.kda_prefill import reference
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
 from trtllm_kimi.ops.library import mutating_op
-from trtllm_kimi.ops.tiers import select_tier
+from trtllm_kimi.ops.tiers import Tier, select_tier
 
 
 def kda_prefill(
@@ -132,8 +136,16 @@ def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.devi
 
 
 def _dispatch(call: PrefillCall) -> None:
-    select_tier("kda_prefill", call.out.device, {})
-    reference.run(call)
+    tiers = {Tier.TRITON: lambda: _portable().refusal(call)}
+    if select_tier("kda_prefill", call.out.device, tiers) is Tier.TRITON:
+        _portable().run(call)
+    else:
+        reference.run(call)
+
+
+@functools.cache
+def _portable() -> ModuleType:
+    return importlib.import_module("trtllm_kimi.ops.kda_prefill.portable")
 
 
 @mutating_op("kda_prefill", "out", "state_pool")

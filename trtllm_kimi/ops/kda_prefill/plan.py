@@ -38,5 +38,8 @@ class KdaPrefillPlan:
 
     @classmethod
     def build(cls, lengths: Sequence[int], device: torch.device | str) -> "KdaPrefillPlan":
-        """Make a plan with an upload of its own."""
-        return cls(tuple(lengths), torch.from_numpy(chunk_table(lengths)).to(device))
+        """Make a plan with an upload of its own, which does not wait for the device."""
+        table = torch.from_numpy(chunk_table(lengths))
+        if torch.device(device).type == "cuda":
+            table = table.pin_memory()
+        return cls(tuple(lengths), table.to(device, non_blocking=True))

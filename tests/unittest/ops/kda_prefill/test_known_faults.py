@@ -1,0 +1,194 @@
+"""Kinds of fault reported in other KDA and GDN prefill kernels, each with its right value."""
+
+import math
+
+import pytest
+import torch
+
+from tests.prefill_cases import (
+    PER_TOKEN,
+    TOLERANCE,
+    assert_matches,
+    check,
+    indices,
+    make_case,
+    make_probe,
+    offsets,
+    one_row,
+    probe_trace,
+    run,
+    run_in_place,
+    same_bits,
+    with_raw_gates,
+    with_snapshots,
+)
+
+
+def near(value, backend):
+    """Single values: float32's accuracy on the token loop, bfloat16's on a chunked kernel."""
+    exact = backend.dtype == torch.float32
+    return pytest.approx(value, rel=1e-5 if exact else TOLERANCE[torch.bfloat16], abs=1e-5)
+
+
+def final_s(case):
+    return run(case)[1][0, 0, 0, 0].item()
+
+
+@pytest.mark.parametrize("tokens", [64, pytest.param(16384, marks=pytest.mark.gpu)])
+def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, tokens):
+    case = make_probe(tuned_backend, [1, -1] * (tokens // 2), g=-12.0, beta=8.0)
+    out, pool = run(with_raw_gates(case, -5.0))
+    expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
+    assert probe_trace(out) == near(expected[:tokens], tuned_backend)
+    assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
+
+
+def test_huge_decay_does_not_meet_its_inverse(tuned_backend):
+    out, _ = run(make_probe(tuned_backend, [2] * 64, g=-2048.0))
+    assert probe_trace(out) == near([1] * 64, tuned_backend)
+
+
+def test_decay_at_the_bound_does_not_overflow(tuned_backend):
+    out, pool = run(make_probe(tuned_backend, [2] * 64, g=-5.0))
+    assert probe_trace(out)[2:] == near([1.00338] * 62, tuned_backend)
+    assert pool[0, 0, 0, 0].item() == near(1.00338, tuned_backend)
+
+
+def test_slow_decay_survives_after_huge_decay(tuned_backend):
+    g, beta = [-2048.0] * 32 + [-(2**-9)] * 32, [0.5] * 32 + [0.0] * 32
+    out, pool = run(make_probe(tuned_backend, [2] * 64, g=g, beta=beta))
+    assert probe_trace(out)[32:] == near([math.exp(-t / 512) for t in range(1, 33)], tuned_backend)
+    assert pool[0, 0, 0, 0].item() == near(0.93941, tuned_backend)
+
+
+@pytest.mark.parametrize(("bound", "s"), [(-5.0, 0.082085), (None, 0.5)])
+def test_bound_selects_a_formula_and_is_no_clamp(tuned_backend, bound, s):
+    case = with_raw_gates(make_probe(tuned_backend, [2], beta=-30.0, start=1.0), bound)
+    assert final_s(case) == near(s, tuned_backend)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "s"), [(256, 0.984496), pytest.param(4096, 0.778801, marks=pytest.mark.gpu)]
+)
+def test_slow_channels_still_forget(tuned_backend, tokens, s):
+    case = make_probe(tuned_backend, [2] * tokens, g=-(2**-14), beta=0.0, start=1.0)
+    assert final_s(case) == pytest.approx(s, rel=2e-4)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [[63, 0, 65, 28, 1], *(pytest.param(x, marks=pytest.mark.gpu) for x in ([1500], [8191, 1]))],
+    ids=str,
+)
+def test_partial_and_empty_sequences_beside_nan_rows(tuned_backend, lengths):
+    case = make_case(tuned_backend, lengths)
+    for name in PER_TOKEN:
+        case[name] = torch.cat([case[name], torch.full_like(case[name][:70], math.nan)])
+    check(case)
+
+
+def test_nan_stays_in_its_own_sequence(tuned_backend):
+    case = make_case(tuned_backend, [5, 7, 6])
+    clean_out, clean_pool = run(case)
+    for name in PER_TOKEN:
+        case[name][5:12] = math.nan
+    out, pool = run(case)
+    assert same_bits(out[:5], clean_out[:5]) and same_bits(out[12:], clean_out[12:])
+    assert same_bits(pool[[0, 2, 3]], clean_pool[[0, 2, 3]])
+
+
+@pytest.mark.parametrize("heads", [3, *(pytest.param(h, marks=pytest.mark.gpu) for h in (6, 12))])
+@pytest.mark.parametrize("padded", [True, False], ids=["padded", "odd pitch"])
+def test_slices_of_one_projection_and_unaligned_indices(tuned_backend, heads, padded):
+    case = make_case(tuned_backend, [20, 3], heads=heads)
+    columns = [case[name].flatten(1) for name in PER_TOKEN]
+    spare = case["beta"].new_zeros(23, -(heads + 1) % 8 if padded else 0)
+    merged = torch.cat([*columns[:4], case["beta"][:, :1], columns[4], spare], dim=1)
+    merged = merged if padded else torch.cat([merged, merged[:, :heads]], dim=1)
+    width = heads * 128
+    views = {
+        name: merged[:, i * width : (i + 1) * width].view(-1, heads, 128)
+        for i, name in enumerate("qkvg")
+    }
+    views["beta"] = merged[:, 4 * width + 1 : 4 * width + 1 + heads]
+    for name in ("state_indices", "cu_seqlens", "has_initial_states"):
+        views[name] = torch.cat([case[name][:1], case[name]])[1:]
+    assert_matches(case, run(case | views), run(case), TOLERANCE[tuned_backend.dtype] / 4)
+
+
+@pytest.mark.gpu
+def test_repeats_agree_bit_for_bit(tuned_backend):
+    if tuned_backend.device.type == "cpu":
+        pytest.skip("a race needs a GPU")
+    cases = [make_case(tuned_backend, [8192], heads=12, gates="slow", seed=i) for i in (0, 1)]
+    first = [run(case) for case in cases]
+    for repeat in range(100):
+        assert all(map(same_bits, run(cases[repeat % 2]), first[repeat % 2]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slot", [2731, 10923])
+def test_slot_offsets_past_32_bits(tuned_backend, slot):
+    case = make_probe(tuned_backend, [2], heads=12)
+    pool = case["state_pool"] = case["state_pool"].new_empty(slot + 3, 12, 128, 128)
+    pool[0], pool[slot:] = 7, 0
+    case["has_initial_states"][0] = True
+    case["state_indices"][0] = slot
+    case["initial_state_indices"] = indices([slot + 1], pool.device)
+    run_in_place(with_snapshots(case, [[1]], [[slot + 2]]))
+    assert pool[[slot, slot + 2], :, 0, 0].flatten().tolist() == near([1] * 24, tuned_backend)
+    assert (pool[0] == 7).all()
+
+
+@pytest.mark.gpu
+def test_token_offsets_past_32_bits(tuned_backend):
+    case = make_case(tuned_backend, [3])
+    storage = case["v"].new_empty(2**31 + 1024)
+    views = {}
+    for i, (name, x) in enumerate([*((n, case[n]) for n in PER_TOKEN), ("out", case["v"])]):
+        views[name] = storage.as_strided(x.shape, (2**30, *x.stride()[1:]), 128 * i).copy_(x)
+    pool = case["state_pool"].clone()
+    out = run_in_place(case | views | {"state_pool": pool})
+    assert all(map(same_bits, (out, pool), run(case)))
+
+
+@pytest.mark.gpu
+def test_more_rows_times_heads_than_a_grid_axis_holds(tuned_backend):
+    case = make_probe(tuned_backend, [2] * 683, heads=96)
+    case["state_indices"] = indices([-1] * 682 + [0], tuned_backend.device)
+    case |= {"cu_seqlens": offsets([1] * 683, tuned_backend.device), "has_initial_states": None}
+    out, pool = run(case)
+    assert pool[0, :, 0, 0].tolist() == near([1] * 96, tuned_backend)
+    assert (out[:-1] == 0).all()
+
+
+def test_one_token_prompt_in_a_recycled_slot(tuned_backend):
+    case = make_probe(tuned_backend, [2])
+    case["state_pool"].fill_(math.nan)
+    _, pool = run(case)
+    assert pool[0, 0, 0, 0].item() == near(1, tuned_backend)
+    assert pool.count_nonzero() == 1
+
+
+@pytest.mark.parametrize(("slots", "changed"), [([-1, 3], 3), ([0, -1], 0)])
+def test_padding_does_not_wrap_and_slot_zero_is_real(tuned_backend, slots, changed):
+    case = make_case(tuned_backend, [4, 4], spare_slots=3)
+    _, pool = check(case | {"state_indices": indices(slots, tuned_backend.device)})
+    assert [i for i in range(5) if not same_bits(pool[i], case["state_pool"][i])] == [changed]
+
+
+def test_snapshots_are_filed_under_the_right_token_count(tuned_backend):
+    case = make_probe(tuned_backend, [2] * 64 + [1] * 64 + [-8] * 2, slots=3)
+    _, pool = run(with_snapshots(case, [[64, 128]], [[1, 2]]))
+    assert pool[:, 0, 0, 0].tolist() == near([-5.75, 2, 1], tuned_backend)
+    case["has_initial_states"][0] = True
+    for source, position in ((1, 64), (2, 128)):
+        resume = {"state_pool": pool, "initial_state_indices": indices([source], pool.device)}
+        assert final_s(one_row(case, 0, position, 130) | resume) == near(-5.75, tuned_backend)
+
+
+@pytest.mark.parametrize("tokens", [130, pytest.param(8194, marks=pytest.mark.gpu)])
+def test_snapshots_keep_the_pools_precision(tuned_backend, tokens):
+    case = make_probe(tuned_backend, [2] * tokens, beta=0.0, start=1 + 2**-12, slots=2)
+    _, pool = run(with_snapshots(case, [[tokens - 2]], [[1]]))
+    assert pool[:, 0, 0, 0].tolist() == pytest.approx([1 + 2**-12] * 2, abs=1e-5)
