@@ -1,0 +1,168 @@
+"""The FLA-compatible entry points: against a token loop in FLA's layouts, and against FLA."""
+
+import inspect
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.numerics import relative_error
+from tests.prefill_cases import FLAGS, TOLERANCE
+from trtllm_kimi import fla
+from trtllm_kimi.fla import chunk_kda, fused_recurrent_kda
+
+RAW = dict.fromkeys(FLAGS, True)
+both = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda])
+# The batch's [B, T], and the options.
+CALLS = {
+    "dense, activated": ((2, 19), {}),
+    "one token": ((3, 1), RAW | {"lower_bound": -5.0}),
+    "one token, fresh": ((3, 1), {"initial_state": None}),
+    "packed, softplus": ((1, 90), RAW | {"cu_seqlens": [0, 70, 71, 90]}),
+    "packed, bounded, V first": (
+        (1, 90),
+        RAW | {"cu_seqlens": [0, 20, 90], "lower_bound": -5.0, "state_v_first": True},
+    ),
+    "bound without a gate": ((1, 19), {"lower_bound": -1e-3, "scale": 0.5}),
+    "negative eigenvalues": ((1, 19), RAW | {"allow_neg_eigval": True, "initial_state": None}),
+    "no A_log": ((1, 19), RAW | {"A_log": None, "dt_bias": None}),
+}
+
+
+def make_call(shape, options, device="cpu", dtype=torch.float32, sizes=(16, 32), heads=(1, 2)):
+    torch.manual_seed(0)
+    (keys, values), (key_heads, heads) = sizes, heads
+    q, k = (F.normalize(torch.randn(*shape, key_heads, keys), dim=-1) for _ in "qk")
+    call = {"q": q, "k": k, "v": torch.randn(*shape, heads, values)}
+    g, beta = torch.randn(*shape, heads, keys), torch.randn(*shape, heads)
+    if options.get("use_gate_in_kernel"):
+        call |= {"q": 3 * q, "k": 2 * k, "g": g, "beta": beta}
+    else:
+        call |= {"g": F.logsigmoid(g + 3), "beta": beta.sigmoid()}
+    call = {name: x.to(dtype) for name, x in call.items()}
+    rows = len(options["cu_seqlens"]) - 1 if "cu_seqlens" in options else shape[0]
+    state = (values, keys) if options.get("state_v_first") else (keys, values)
+    call["initial_state"] = torch.randn(rows, heads, *state)
+    if options.get("use_gate_in_kernel"):
+        call |= {"A_log": 0.3 * torch.randn(heads), "dt_bias": torch.randn(heads * keys) - 4}
+    call |= options | {"output_final_state": True}
+    if "cu_seqlens" in call:
+        call["cu_seqlens"] = torch.tensor(call["cu_seqlens"])
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in call.items()}
+
+
+def token_loop(call):
+    """Return the output and final states in float64, keeping states [K, V] as FLA does."""
+    q, k, v, g, beta = (call[x].flatten(0, 1).double() for x in ("q", "k", "v", "g", "beta"))
+    if call.get("use_gate_in_kernel"):
+        q, k = F.normalize(q, dim=-1), F.normalize(k, dim=-1)
+        beta = beta.sigmoid() * (2 if call.get("allow_neg_eigval") else 1)
+        rate, bound = 1, call.get("lower_bound")
+        if call["A_log"] is not None:
+            rate, g = call["A_log"].exp()[:, None], g + call["dt_bias"].view(g.shape[1:])
+        g = -rate * F.softplus(g) if bound is None else bound * torch.sigmoid(rate * g)
+    bounds = call.get("cu_seqlens", range(0, len(v) + 1, call["v"].shape[1]))
+    layout = (lambda x: x.mT) if call.get("state_v_first") else (lambda x: x)
+    out, states = torch.empty_like(v), []
+    for row, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        state = g.new_zeros(*g.shape[1:], v.shape[2])
+        if call["initial_state"] is not None:
+            state += layout(call["initial_state"][row])
+        for t in range(start, stop):
+            state = g[t].exp()[..., None] * state
+            error = v[t][:, None] - k[t][:, None] @ state
+            state = state + beta[t][:, None, None] * k[t][..., None] * error
+            out[t] = (q[t][:, None] @ state)[:, 0] * call.get("scale", q.shape[2] ** -0.5)
+        states.append(layout(state))
+    return out.view(call["v"].shape), torch.stack(states)
+
+
+@both
+@pytest.mark.parametrize("name", CALLS)
+def test_matches_the_token_loop(function, name):
+    call = make_call(*CALLS[name])
+    got = function(**call)
+    # After the call, so that a changed initial state would show.
+    for result, expected in zip(got, token_loop(call), strict=True):
+        assert relative_error(result, expected) < 1e-5
+        assert result.dtype == torch.float32 and result.is_contiguous()
+
+
+@both
+def test_any_strides_and_no_final_state_by_default(function):
+    call = make_call((2, 5), {})
+    expected, _ = function(**call)
+    head_first = {x: call[x].transpose(1, 2).contiguous().transpose(1, 2) for x in "qkvg"}
+    out, state = function(*head_first.values(), call["beta"], initial_state=call["initial_state"])
+    assert torch.equal(out, expected) and state is None
+
+
+@both
+def test_older_name_for_the_state_layout(function):
+    call = make_call((1, 5), {"state_v_first": True})
+    _, expected = function(**call)
+    call["transpose_state_layout"] = call.pop("state_v_first")
+    assert torch.equal(function(**call)[1], expected)
+
+
+@both
+def test_gradients_are_refused_by_name(function):
+    call = make_call((1, 5), RAW)
+    call["A_log"].requires_grad_()
+    with pytest.raises(NotImplementedError, match="gradients are needed for A_log"):
+        function(**call)
+    with torch.no_grad():
+        assert not function(**call)[0].requires_grad
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (chunk_kda, {"return_intermediate_states": True}, "support: return_intermediate_states"),
+        (chunk_kda, {"cp_context": object()}, "support: cp_context"),
+        (chunk_kda, {"head_first": True}, "support: head_first"),
+        (chunk_kda, {"chunk_size": 48}, "chunk_size must be"),
+        (chunk_kda, RAW | {"safe_gate": True}, "safe_gate needs a lower_bound"),
+        (chunk_kda, {"allow_neg_eigval": True}, "needs use_beta_sigmoid_in_kernel"),
+        (chunk_kda, {"cu_seqlens": torch.tensor([0, 10])}, "needs a batch of 1"),
+        (chunk_kda, {"initial_state": torch.zeros(2, 2, 32, 16)}, "initial_state must have shape"),
+        (chunk_kda, {"beta": torch.zeros(5, 2, 2)}, "beta must have shape"),
+        (
+            chunk_kda,
+            {"use_graph": True, "max_num_seqs": 3, "cu_seqlens": torch.tensor([0, 10])},
+            "max_num_seqs is 3",
+        ),
+        (fused_recurrent_kda, {"ssm_state_indices": [0]}, "support: ssm_state_indices"),
+        (fused_recurrent_kda, {"beta": torch.zeros(2, 5, 2, 32)}, "beta per value channel"),
+    ],
+)
+def test_refusals_name_the_option(function, options, message):
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        function(**make_call((2, 5), {}) | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", fla.__all__)
+def test_signatures_start_with_flas(function):
+    theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
+
+    def positional(f):
+        parameters = inspect.signature(f).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert len(positional(theirs)) >= 17
+    assert positional(getattr(fla, function))[: len(positional(theirs))] == positional(theirs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "no A_log"])
+@pytest.mark.parametrize("function", fla.__all__)
+def test_matches_fla(function, name, monkeypatch):
+    monkeypatch.setenv("FLA_FLASH_KDA", "0")
+    theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
+    call = make_call(*CALLS[name], "cuda", torch.bfloat16, sizes=(128, 128), heads=(4, 4))
+    for got, expected in zip(getattr(fla, function)(**call), theirs(**call), strict=True):
+        assert got.dtype == expected.dtype
+        # Each side has its own rounding error.
+        assert relative_error(got, expected) < 2**0.5 * TOLERANCE[torch.bfloat16]
