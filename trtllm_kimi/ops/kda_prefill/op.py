@@ -8,7 +8,7 @@ import torch
 
 from trtllm_kimi.ops.checks import INDEX_DTYPES, check_tensor
 from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, check_state_pool, resolve_output
-from trtllm_kimi.ops.kda_prefill import reference
+from trtllm_kimi.ops.kda_prefill import hopper, reference
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
 from trtllm_kimi.ops.library import mutating_op
@@ -136,8 +136,14 @@ def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.devi
 
 
 def _dispatch(call: PrefillCall) -> None:
-    tiers = {Tier.TRITON: lambda: _portable().refusal(call)}
-    if select_tier("kda_prefill", call.out.device, tiers) is Tier.TRITON:
+    tiers = {
+        Tier.HOPPER: lambda: hopper.refusal(call),
+        Tier.TRITON: lambda: _portable().refusal(call),
+    }
+    tier = select_tier("kda_prefill", call.out.device, tiers)
+    if tier is Tier.HOPPER:
+        hopper.run(call)
+    elif tier is Tier.TRITON:
         _portable().run(call)
     else:
         reference.run(call)

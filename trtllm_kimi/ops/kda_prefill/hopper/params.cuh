@@ -1,0 +1,73 @@
+// The prefill kernel's variants and arguments. launch.py packs the same fields in the same order.
+#pragma once
+#include <ptx.cuh>
+
+// What `g` holds. GATE, a macro, is one of these.
+enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY };
+// ANY_DECAY, also a macro, is 0 only if no token's log decay lies below -5.
+
+constexpr int HEAD_SIZE = 128;
+constexpr int STATE_SIZE = HEAD_SIZE * HEAD_SIZE;
+constexpr int CHUNK = 16;
+constexpr float LOG2E = 1.4426950408889634f;
+
+// A per-token tensor of bf16.
+struct Rows {
+  u16* data;
+  i64 pitch;
+};
+
+// A tensor of bf16 or fp32.
+struct Reals {
+  void* data;
+  i64 element_bytes;
+
+  DEVICE bool is_bf16() const { return element_bytes == 2; }
+  DEVICE Reals operator+(i64 i) const {
+    return {static_cast<u8*>(data) + i * element_bytes, element_bytes};
+  }
+  DEVICE float operator[](i64 i) const {
+    return is_bf16() ? unpack_bf16(static_cast<u16*>(data)[i]).x : static_cast<float*>(data)[i];
+  }
+};
+
+// A tensor of int32 or int64.
+struct Indices {
+  const void* data;
+  i64 element_bytes;
+
+  DEVICE i64 operator[](i64 i) const {
+    return element_bytes == 4 ? static_cast<const int*>(data)[i] : static_cast<const i64*>(data)[i];
+  }
+};
+
+// Scratch for sequences that are cut into pieces, indexed by a piece's place (task.cuh).
+struct Pieces {
+  float* states;  // [places, H, V, K]: the piece's end state; from a zero start until the scan
+  float* maps;    // [places, H, K, K]: what the piece makes of its start state
+  int* mapped;    // [places]: whether the place holds a map
+  int places;     // at most 32; 0 if nothing is cut
+  int heads;
+
+  DEVICE i64 offset(int place, int head) const { return i64(place * heads + head) * STATE_SIZE; }
+};
+
+struct Params {
+  Pieces pieces;
+  int first_pass;    // 1: first pieces and maps; 0: all other pieces, and uncut sequences
+  int piece_tokens;  // a sequence has as many pieces as this fits into it...
+  int least_pieces;  // ...unless those are fewer than this
+  int tokens, rows, slots, snapshots;
+  int normalize, beta_is_raw;
+  float scale, lower_bound;
+  Rows q, k, v, out;
+  Reals g, beta, a_log, dt_bias, pool;
+  i64 g_pitch, beta_pitch, pool_pitch;
+  Indices cu_seqlens, state_indices, source_indices, snapshot_positions, snapshot_indices;
+  const u8* resumed;
+
+  DEVICE bool is_slot(i64 slot) const { return u64(slot) < u64(slots); }
+  DEVICE Reals state(i64 slot, int head) const {
+    return pool + (slot * pool_pitch + head * STATE_SIZE);
+  }
+};

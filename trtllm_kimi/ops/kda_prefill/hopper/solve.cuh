@@ -1,0 +1,99 @@
+// A chunk's two 16x16 operands, from its pair products. One warp.
+//
+// Keys and queries stay unnormalized in the tiles: their norms fall out of the pair products, and
+// enter here and in the recurrence as one factor a token.
+#pragma once
+#include "decay.cuh"
+
+constexpr float NORM_EPSILON = 1e-6f;
+
+// Two 8x8 matrices in fp16, side by side through one instruction.
+struct Twin {
+  u32 first, second;
+
+  DEVICE Twin transposed() const { return {movmatrix(first), movmatrix(second)}; }
+};
+DEVICE Twin to_twin(const float (&x)[4]) { return {pack_f16(x[0], x[1]), pack_f16(x[2], x[3])}; }
+
+// sum += left middle right
+DEVICE void add_triple_product(float (&sum)[4], Twin left, Twin middle, Twin right) {
+  const Twin turned = right.transposed();
+  float inner[4] = {};  // (middle right) transposed, which is how the next product takes it
+  mma<F16>(inner, {turned.first, 0, 0, turned.second}, middle.first, middle.second);
+  const Twin operand = to_twin(inner);
+  mma<F16>(sum, {left.first, 0, 0, left.second}, operand.first, operand.second);
+}
+
+// Inverts I - M for a strictly lower triangular M, given and returned as its two diagonal blocks
+// and the one below. Runs of 2, 4, 8 and 16 tokens are joined in turn by T += T M T, so each
+// intermediate is a part of the true inverse. A power series would cancel badly for parallel keys.
+DEVICE void invert(float (&within)[4], float (&across)[4]) {
+  const int i = lane_index() / 4, j = lane_index() % 4 * 2;
+  const Twin lower = to_twin(within);
+#pragma unroll
+  for (int entry = 0; entry < 4; ++entry) {
+    const int column = j + entry % 2;
+    within[entry] = i == column ? 1.f : i / 2 == column / 2 ? within[entry] : 0.f;
+  }
+#pragma unroll
+  for (int level = 1; level < 3; ++level) {
+    const Twin inverse = to_twin(within);
+    add_triple_product(within, inverse, (i ^ j) >> level == 1 ? lower : Twin{}, inverse);
+  }
+  const Twin inverse = to_twin(within), corner = to_twin(across);
+  across[0] = across[1] = 0;
+  add_triple_product(across, {inverse.second, 0}, corner, {inverse.first, 0});
+}
+
+DEVICE void solve_chunk(const Params& p, const Pairs& pairs, Factors& factors) {
+  const int lane = lane_index(), g = lane / 4, c = lane % 4;
+  const auto inverse_norm = [&](float even, float odd) {
+    return p.normalize ? fast_rsqrt((g % 2 ? odd : even) + NORM_EPSILON) : 1.f;
+  };
+  if (c == column_owner(g)) {  // this lane holds the diagonal
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float(&keys)[4] = pairs.within[h], (&queries)[4] = pairs.query_squares[h];
+      factors.key_scale[c][column_rank(8 * h + g)] = inverse_norm(keys[0], keys[1]);
+      factors.query_scale[c][column_rank(8 * h + g)] = p.scale * inverse_norm(queries[2], queries[3]);
+    }
+  }
+  __syncwarp();
+
+  float row_scale[2], row_beta[2], query_scale[2], column_scale[4], column_beta[4];
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    row_scale[h] = factors.key_scale[column_owner(g)][column_rank(8 * h + g)];
+    query_scale[h] = factors.query_scale[column_owner(g)][column_rank(8 * h + g)];
+    row_beta[h] = factors.beta[column_owner(g)][column_rank(8 * h + g)];
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    column_scale[i] = factors.key_scale[c][i];
+    column_beta[i] = factors.beta[c][i];
+  }
+
+  // Entries above the diagonal are dropped by selection: they may be infinite.
+  float within[4], across[4] = {}, readout[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int h = i / 2, e = i % 2;
+    const float weight = -row_beta[h] * row_scale[h] * column_scale[i];
+    within[i] = 2 * c + e < g ? weight * pairs.within[h][e] : 0.f;
+    readout[i] = 2 * c + e <= g ? query_scale[h] * pairs.within[h][2 + e] : 0.f;
+    if (h == 0) across[e] = -row_beta[1] * row_scale[1] * column_scale[e] * pairs.across[e];
+  }
+  stmatrix(shared_address(factors.readout) + 16 * lane,
+           {pack_bf16(readout[0], readout[1]),
+            pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]), 0,
+            pack_bf16(readout[2], readout[3])});
+
+  invert(within, across);
+  const auto scaled = [&](float even, float odd, int row_half, int column_half) {
+    const float* beta = column_beta + 2 * column_half;
+    return pack_bf16(row_scale[row_half] * even * beta[0], row_scale[row_half] * odd * beta[1]);
+  };
+  stmatrix(shared_address(factors.solve) + 16 * lane,
+           {scaled(within[0], within[1], 0, 0), scaled(across[0], across[1], 1, 0), 0,
+            scaled(within[2], within[3], 1, 1)});
+}

@@ -1,0 +1,59 @@
+// Shared memory: a ring of stages, each carrying one chunk from its load to its outputs' store.
+#pragma once
+#include "task.cuh"
+
+#ifndef STAGES
+#define STAGES 12
+#endif
+constexpr int RECURRENCE_WARPS = 8;  // 16 rows of the state each
+constexpr int PREPARATION_WARPS = 8;  // one chunk at a time each
+
+// With bounded decay a chunk's factors span 2^-116 to 2^116. Holding the state at 2^-FRAME of its
+// value centres that range, so that neither large nor small inputs leave bf16's.
+constexpr int FRAME = ANY_DECAY ? 0 : 58;
+constexpr float FRAME_SCALE = float(u64(1) << FRAME);
+
+// Four [16 tokens, 128 channels] tiles of 16-bit values, each rewritten in place:
+//
+//   KEYS     k, then the keys that read the state    QUERIES  q, then the queries that read it
+//   GATES    g, then the keys that write the state   VALUES   v, then the outputs
+//
+// The layout is [2 halves of the channels][4 tiles][16 tokens][128 bytes, swizzled], which makes
+// KEYS and QUERIES together one 32-row operand.
+enum Tile { KEYS, QUERIES, GATES, VALUES };
+constexpr u32 TILE_PITCH = CHUNK * 128, HALF_PITCH = 4 * TILE_PITCH;
+
+// Where channels 8 * octet to 8 * octet + 7 of a token lie.
+DEVICE constexpr u32 tile_offset(int tile, int token, int octet) {
+  return octet / 8 * HALF_PITCH + tile * TILE_PITCH + token * 128 + ((octet ^ token) & 7) * 16;
+}
+
+// From an address in channels 0 to 15 to the same spot in the 16 channels of `step`.
+DEVICE constexpr u32 at_step(u32 address, int step) {
+  return (address ^ (step % 4 * 32)) + step / 4 * HALF_PITCH;
+}
+
+// Where a token's or channel's factor lies for the thread whose accumulator has it as a column.
+DEVICE constexpr int column_owner(int column) { return column % 8 / 2; }
+DEVICE constexpr int column_rank(int column) { return column / 8 * 2 + column % 2; }
+
+struct alignas(128) Factors {
+  // Two [16, 16] bf16 operands, as the 8x8 blocks top left, bottom left, top right, bottom right.
+  u16 solve[CHUNK * CHUNK];    // residuals to updates
+  u16 readout[CHUNK * CHUNK];  // updates to outputs
+  // All indexed [column_owner][column_rank]. The 4 spare entries keep owners in different banks.
+  float decay[4][32 + 4];   // by channel, over the whole chunk
+  float key_scale[4][4];    // by token: 1 / |k|
+  float query_scale[4][4];  // scale / |q|
+  float beta[4][4];
+};
+
+struct Shared {
+  u8 tiles[STAGES][2 * HALF_PITCH];
+  Factors factors[STAGES];
+  Mbarrier prepared[STAGES], consumed[STAGES];
+  float2 gate_bias[8][8];  // [step][g]: channels 16 * step + g and + 8, ready for gate.cuh
+  float gate_rate;         // exp(A_log)
+  Task task;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
