@@ -1,0 +1,75 @@
+"""Device code for a width-4 convolution, shared by every kernel that holds a window.
+
+A window is a tuple of three vectors over channels, oldest first; taps are a tuple of four.
+"""
+
+import triton
+import triton.language as tl
+
+HISTORY = tl.constexpr(3)
+
+
+@triton.jit
+def load_taps(weight_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tuple:
+    """Read rows of the [C, 4] weight, each in one access."""
+    offsets = channels[:, None] * 4 + tl.arange(0, 4)[None, :]
+    weight = tl.load(weight_ptr + offsets, mask[:, None], other=0.0).to(tl.float32)
+    even, odd = tl.split(tl.reshape(weight, (channels.shape[0], 2, 2)))
+    tap0, tap2 = tl.split(even)
+    tap1, tap3 = tl.split(odd)
+    return tap0, tap1, tap2, tap3
+
+
+@triton.jit
+def load_window(row_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tuple:
+    """Read channels of one slot's [C, 3] window; masked channels read as zeros."""
+    ptrs = row_ptr + channels * HISTORY
+    return (
+        tl.load(ptrs, mask, other=0.0),
+        tl.load(ptrs + 1, mask, other=0.0),
+        tl.load(ptrs + 2, mask, other=0.0),
+    )
+
+
+@triton.jit
+def store_window(row_ptr: tl.tensor, channels: tl.tensor, window: tuple, mask: tl.tensor) -> None:
+    """Write channels of one slot's window.
+
+    Several warps may each have loaded a channel that only one stores, so a barrier must lie
+    between `load_window` and this call.
+    """
+    for age in tl.static_range(HISTORY):
+        tl.store(row_ptr + channels * HISTORY + age, window[age], mask)
+
+
+@triton.jit
+def convolve(window: tuple, x: tl.tensor, taps: tuple) -> tuple:
+    """Return the activated output for input `x`, in fp32, and the window that follows it."""
+    total = x.to(tl.float32) * taps[HISTORY]
+    for age in tl.static_range(HISTORY):
+        total += window[age].to(tl.float32) * taps[age]
+    return total * tl.sigmoid(total), (window[1], window[2], x)
+
+
+@triton.jit
+def load_tokens(
+    x: tuple, first: tl.tensor, limit: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
+) -> tuple:
+    """Read COUNT consecutive tokens; those outside 0..limit-1 read as zeros."""
+    ptrs, stride = x
+    rows = ()
+    for i in tl.static_range(COUNT):
+        token = first + i
+        inside = mask & ((token >= 0) & (token < limit))
+        rows = rows + (tl.load(ptrs + token.to(tl.int64) * stride, inside, other=0.0),)  # noqa: RUF005
+    return rows
+
+
+@triton.jit
+def window_after(x: tuple, initial: tuple, position: tl.tensor, mask: tl.tensor) -> tuple:
+    """Return the window after `position` tokens of a sequence that starts at `x`."""
+    w0, w1, w2 = load_tokens(x, position - HISTORY, position, mask, HISTORY)
+    w0 = tl.where(position == 2, initial[2], w0)
+    w0 = tl.where(position == 1, initial[1], tl.where(position == 0, initial[0], w0))
+    w1 = tl.where(position == 1, initial[2], tl.where(position == 0, initial[1], w1))
+    return w0, w1, tl.where(position == 0, initial[2], w2)

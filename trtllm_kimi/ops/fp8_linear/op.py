@@ -1,0 +1,52 @@
+"""Row-wise E4M3 quantization, and the scaled matmul on its results."""
+
+import torch
+
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
+from trtllm_kimi.ops.fp8_linear import reference
+from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.tiers import Tier, capability, select_tier
+
+
+def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return E4M3 values `[N, D]` and float32 scales `[N]` whose product approximates `x`."""
+    check_tensor("x", x, ("rows", "columns"), FLOAT_DTYPES, dense_from=1)
+    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(x.shape[0], dtype=torch.float32)
+    _quantize(x, values, scales)
+    return values, scales
+
+
+def fp8_linear(x: torch.Tensor, weight: torch.Tensor, weight_scales: torch.Tensor) -> torch.Tensor:
+    """Multiply `x` `[T, D]` by the transpose of a weight that `quantize_rows` made.
+
+    Each token gets its own scale, so tokens never affect one another. On a GPU, D and the
+    weight's rows must be multiples of 16, and the result is rounded to bfloat16 whatever its dtype.
+    """
+    values, scales = quantize_rows(x)
+    scales, weight_scales = scales[:, None], weight_scales[None, :]
+    if x.is_cuda and fp8_refusal(x.device) is None:
+        result = torch._scaled_mm(values, weight.T, scales, weight_scales, out_dtype=torch.bfloat16)
+    else:
+        result = values.float() @ weight.float().T * scales * weight_scales
+    return result.to(x.dtype)
+
+
+@torch.compiler.assume_constant_result
+def fp8_refusal(device: torch.device) -> str | None:
+    """Say why this GPU has no FP8 arithmetic."""
+    major, minor = version = capability(device)
+    if (0, 0) < version < (8, 9):
+        return f"FP8 needs compute capability 8.9 or above, got {major}.{minor}"
+    return None
+
+
+@mutating_op("quantize_rows", "values", "scales")
+def _quantize(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
+    run = reference.quantize_rows
+    tiers = {Tier.TRITON: lambda: fp8_refusal(x.device)}
+    if select_tier("quantize_rows", x.device, tiers) is Tier.TRITON:
+        from trtllm_kimi.ops.fp8_linear import portable
+
+        run = portable.quantize_rows
+    run(x, values, scales)

@@ -1,0 +1,75 @@
+"""The contract of `gated_rms_norm`, its checks and its choice of kernel."""
+
+import math
+
+import torch
+
+from trtllm_kimi.ops.checks import check_rows, check_tensor
+from trtllm_kimi.ops.kda_common import ACTIVATION_DTYPES
+from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.norm import reference
+from trtllm_kimi.ops.tiers import Tier, select_tier
+
+
+def gated_rms_norm(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor,
+    *,
+    eps: float = 1e-5,
+    activation: str = "sigmoid",
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return `x / sqrt(mean(x^2) + eps) * weight * activation(gate)`, head by head, in float32.
+
+    Args:
+        x: `[T, H, V]`, at any token stride.
+        gate: Like `x`.
+        weight: `[V]`, shared by the heads.
+        eps: Positive.
+        activation: "sigmoid" for KDA, "silu" for GDN.
+        out: Where to write the result. It may be `x`.
+
+    Returns:
+        `[T, H, V]` in `x`'s dtype.
+    """
+    check_tensor("x", x, ("tokens", "heads", "head size"), ACTIVATION_DTYPES, dense_from=1)
+    check_norm(gate, weight, eps, activation, x)
+    if out is None:
+        out = x.new_empty(x.shape)
+    else:
+        check_rows("out", out, x.shape, (x.dtype,), x.device)
+    _run(x, gate, weight, float(eps), activation, out)
+    return out
+
+
+def check_norm(
+    gate: torch.Tensor, weight: torch.Tensor, eps: float, activation: str, x: torch.Tensor
+) -> None:
+    """Check the norm's arguments for an input like `x`."""
+    check_tensor("output gate", gate, x.shape, ACTIVATION_DTYPES, x.device, dense_from=1)
+    check_tensor("norm weight", weight, x.shape[2:], ACTIVATION_DTYPES, x.device, dense_from=0)
+    if not 0 < eps < math.inf:
+        raise ValueError(f"the norm's eps must be positive and finite, got {eps}")
+    if activation not in reference.ACTIVATIONS:
+        raise ValueError(f"the gate's activation must be 'sigmoid' or 'silu', got {activation!r}")
+
+
+@mutating_op("gated_rms_norm", "out")
+def _run(
+    x: torch.Tensor,
+    gate: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    activation: str,
+    out: torch.Tensor,
+) -> None:
+    def refusal() -> str | None:
+        return "it does not compute in float64" if x.dtype == torch.float64 else None
+
+    if select_tier("gated_rms_norm", x.device, {Tier.TRITON: refusal}) is Tier.TRITON:
+        from trtllm_kimi.ops.norm import portable
+
+        portable.launch(x, gate, weight, eps, activation, out)
+    else:
+        out.copy_(reference.gated_rms_norm(x, gate, weight, eps, activation))

@@ -1,0 +1,15 @@
+"""The specification of the gated RMSNorm."""
+
+import torch
+import torch.nn.functional as F
+
+ACTIVATIONS = {"sigmoid": torch.sigmoid, "silu": F.silu}
+
+
+def gated_rms_norm(
+    x: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, eps: float, activation: str
+) -> torch.Tensor:
+    """Return the result unrounded: in float32, or float64 for float64 inputs."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return normed * weight.to(x.dtype) * ACTIVATIONS[activation](gate.to(x.dtype))

@@ -1,0 +1,50 @@
+"""The Triton kernel for the row reset."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 8192
+
+
+@triton.jit(
+    do_not_specialize=["num_slots"], do_not_specialize_on_alignment=["slots_ptr", "resumed_ptr"]
+)
+def _reset_rows_kernel(
+    state_ptr: tl.tensor,
+    conv_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    resumed_ptr: tl.tensor,
+    state_stride: tl.tensor,
+    conv_stride: tl.tensor,
+    num_slots: tl.tensor,
+    state_size: tl.tensor,
+    conv_size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    slot = tl.load(slots_ptr + tl.program_id(0)).to(tl.int64)
+    fresh = tl.load(resumed_ptr + tl.program_id(0)) == 0
+    if fresh & (slot >= 0) & (slot < num_slots):
+        offsets = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(state_ptr + slot * state_stride + offsets, 0.0, offsets < state_size)
+        if conv_ptr is not None:
+            tl.store(conv_ptr + slot * conv_stride + offsets, 0.0, offsets < conv_size)
+
+
+def reset(
+    recurrent_states: torch.Tensor,
+    state_indices: torch.Tensor,
+    has_initial_states: torch.Tensor,
+    conv_states: torch.Tensor | None,
+) -> None:
+    """Launch the kernel on checked arguments."""
+    state_size = math.prod(recurrent_states.shape[1:])
+    conv_size = 0 if conv_states is None else math.prod(conv_states.shape[1:])
+    conv_stride = 0 if conv_states is None else conv_states.stride(0)
+    _reset_rows_kernel[(state_indices.shape[0], -(-max(state_size, conv_size) // BLOCK))](
+        recurrent_states, conv_states, state_indices, has_initial_states,
+        recurrent_states.stride(0), conv_stride, recurrent_states.shape[0],
+        state_size, conv_size, BLOCK,
+    )  # fmt: skip
