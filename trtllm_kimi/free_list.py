@@ -11,7 +11,11 @@ class FreeList:
             raise ValueError(f"a cache needs a positive number of {noun}, got {capacity}")
         self.capacity = capacity
         self._noun = noun
-        self._free = list(range(capacity - 1, -1, -1))
+        self.free_all()
+
+    def free_all(self) -> None:
+        """Take back every id, even after an interrupted `allocate` or `free`."""
+        self._free = list(range(self.capacity - 1, -1, -1))
         self._held: set[int] = set()
 
     @property

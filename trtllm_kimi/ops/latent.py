@@ -14,9 +14,12 @@ FP8_MAX = 448.0
 CACHE_DTYPES = (FP8, *FLOAT_DTYPES)
 
 
-def check_cache(kv_cache: torch.Tensor, device: torch.device) -> None:
-    """Check a pool of pages `[pages, tokens_per_block, 576]` with any page stride."""
-    check_rows("kv_cache", kv_cache, ("pages", "tokens_per_block", ROW_DIM), CACHE_DTYPES, device)
+def check_cache(
+    kv_cache: torch.Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> None:
+    """Check a pool `[pages, tokens_per_block, 576]`: any page stride, and E4M3 or `dtype`."""
+    dtypes = CACHE_DTYPES if dtype is None else (FP8, dtype)
+    check_rows("kv_cache", kv_cache, ("pages", "tokens_per_block", ROW_DIM), dtypes, device)
     pages, tokens_per_block, _ = kv_cache.shape
     if pages == 0:
         raise ValueError("kv_cache must have at least one page")

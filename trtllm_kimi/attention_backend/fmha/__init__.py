@@ -1,0 +1,1 @@
+"""Attention libraries, and the manager that chooses among them."""
