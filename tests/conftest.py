@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.emulator import emulate_hopper
 from trtllm_kimi.ops.tiers import Tier, capability, force_tier
 
 HAS_GPU = torch.cuda.is_available()
@@ -19,7 +20,8 @@ if not HAS_GPU:
 
 
 def pytest_runtest_setup(item):
-    needs_hopper = item.get_closest_marker("hopper")
+    emulated = not HAS_GPU and item.get_closest_marker("emulated")
+    needs_hopper = item.get_closest_marker("hopper") and not emulated
     if (needs_hopper or item.get_closest_marker("gpu")) and not HAS_GPU:
         pytest.skip("needs a CUDA device")
     if needs_hopper and capability(torch.device("cuda")) != (9, 0):
@@ -55,9 +57,14 @@ def backend(request):
 
 @pytest.fixture(params=["reference", "triton", pytest.param("hopper", marks=pytest.mark.hopper)])
 def tuned_backend(request):
-    """Each tier of an op that has a tuned kernel."""
-    with force_tier(Tier(request.param)):
-        yield _backend(Tier(request.param))
+    """Each tier of an op that has a tuned kernel. Without a GPU, that one needs `emulated`."""
+    tier = Tier(request.param)
+    if tier is Tier.HOPPER and not HAS_GPU:
+        with emulate_hopper():
+            yield Backend(tier, torch.device("cpu"), torch.bfloat16)
+    else:
+        with force_tier(tier):
+            yield _backend(tier)
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +75,11 @@ def shared_dir():
             pytest.fail(f"the golden checkpoints are missing from {SHARED}")
         pytest.skip(f"no golden checkpoints in {SHARED}")
     return SHARED
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.hopper)])
+def hopper_device(request):
+    """Force the Hopper tier, on the GPU or emulated on the CPU, and give the device to use."""
+    on_gpu = request.param == "gpu"
+    with force_tier(Tier.HOPPER) if on_gpu else emulate_hopper():
+        yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
