@@ -1,0 +1,67 @@
+"""A small stand-in for TensorRT-LLM, with its names, signatures, call order and buffer layouts.
+
+It shows that the plugin fits the interface as we read it, not that it runs inside the real host.
+The double's own kernels are plain PyTorch and share no code with ours.
+"""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from tests.host_double import attention, cache, kda, models
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The ways in which the upstream revisions that the plugin supports differ."""
+
+    normalises_qk: bool = True
+    plus_prepends: bool = False  # Otherwise "+name" in TLLM_FMHA_LIBS keeps the registry's order.
+    has_private_hooks: bool = True
+    backends: str = "_torch.attention.backends"
+
+
+OLDER = Revision(normalises_qk=False, has_private_hooks=False, backends="_torch.attention_backend")
+NEWER = Revision(plus_prepends=True)
+
+
+def symbols(revision):
+    """Return fresh host classes and registries, by module and name."""
+    table = {
+        **cache.SYMBOLS,
+        **kda.symbols(revision),
+        **attention.symbols(revision),
+    }
+    table |= models.symbols(table, revision)
+    return {f"tensorrt_llm.{module}": names for module, names in table.items()}
+
+
+@contextlib.contextmanager
+def installed(revision=NEWER):
+    """Make `tensorrt_llm` the double, and the plugin not yet imported, inside the block."""
+
+    def unload():
+        packages = ("tensorrt_llm", "trtllm_kimi_plugin")
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] in packages}
+
+    real = unload()
+    for name, members in symbols(revision).items():
+        vars(_package(name)).update(members)
+    try:
+        yield
+    finally:
+        unload()
+        sys.modules.update(real)
+
+
+def _package(name):
+    if name not in sys.modules:
+        sys.modules[name] = module = ModuleType(name)
+        module.__path__ = []
+        module.__spec__ = ModuleSpec(name, loader=None, is_package=True)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(_package(parent), child, module)
+    return sys.modules[name]

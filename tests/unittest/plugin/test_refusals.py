@@ -1,0 +1,125 @@
+"""MLA calls that are declined before `forward`, after which the host has no fallback."""
+
+import dataclasses
+import importlib
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.host_double import NEWER, OLDER
+from tests.host_double.attention import (
+    AttentionForwardArgs,
+    AttentionInputType,
+    AttentionMask,
+    FallbackFmha,
+    SparseRuntimeParams,
+)
+from tests.host_double.cache import KVCacheManager, KVCacheManagerV2, QuantMode
+from tests.host_double.engine import Config, Engine
+
+TENSOR = torch.ones(1)
+
+
+def prepared_call(manager=KVCacheManager):
+    importlib.import_module("trtllm_kimi_plugin")
+    engine = Engine(Config(kda_layers=1, mla_layers=1, manager=manager))
+    [attn] = engine.text_model.attentions
+    q, args = attn.preprocess(engine.prepare(generations=(0, 1))[1], engine.metadata)
+    call = SimpleNamespace(attn=attn, q=q, meta=engine.metadata, args=args, cache=engine.manager)
+    assert is_ours(call)
+    return call
+
+
+def is_ours(call):
+    return not isinstance(call.attn.select(call.q, call.meta, call.args), FallbackFmha)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "why"),
+    [
+        ("meta", "is_spec_decoding_enabled", True, "speculative"),
+        ("meta", "use_spec_decoding", True, "speculative"),
+        ("meta", "is_spec_dec_tree", True, "speculative"),
+        ("meta", "is_spec_dec_dynamic_tree", True, "speculative"),
+        ("meta", "num_generations", 1, "more than one token"),
+        ("meta", "beam_width", 2, "beam"),
+        ("meta", "is_cross", True, "cross"),
+        ("meta", "helix_position_offsets", TENSOR, "Helix"),
+        ("meta", "num_sparse_topk", 8, "sparse"),
+        ("meta", "kv_layout", "NHD", "NHD"),
+        ("meta", "tokens_per_block", 256, "pages of 256"),
+        ("meta", "kv_cache_block_offsets", None, "kv_cache_block_offsets"),
+        ("meta", "kv_cache_manager", object(), "cache manager object"),
+        ("cache", "num_pools", 2, "several pools"),
+        ("cache", "enable_swa_scratch_reuse", True, "scratch reuse"),
+        ("attn", "sparse_params", object(), "sparse"),
+        ("attn", "skip_correction_threshold", 0.5, "skip-correction"),
+        ("attn", "num_heads", 129, "129 heads"),
+        ("attn", "kv_lora_rank", 448, "not K3's"),
+        ("attn", "quant_mode", QuantMode.INT8_KV_CACHE, "INT8"),
+        ("attn", "quant_mode", QuantMode.NVFP4_KV_CACHE, "FP4"),
+        *[("attn", "position_embedding_type", kind, f"type {kind}") for kind in (4, 5, 6, 7, 10)],
+        ("args", "attention_window_size", 100, "sliding window"),
+        ("args", "attention_mask", AttentionMask.CUSTOM, "custom mask"),
+        ("args", "output", torch.empty(2, 6 * 512, dtype=torch.float16), "output is not"),
+        ("args", "enable_dsv4_epilogue_fusion", True, "dsv4"),
+        ("args", "sage_attn_num_elts_per_blk_q", 16, "sage"),
+        ("args", "sparse_runtime_params", SparseRuntimeParams(TENSOR), "sparse"),
+        *[
+            ("args", name, TENSOR, name)
+            for name in (
+                "attention_sinks", "relative_attention_bias", "attention_mask_data",
+                "out_scale", "output_sf", "softmax_stats_tensor",
+            )
+        ],
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)  # fmt: skip
+def test_a_feature_that_we_lack_is_declined_with_one_warning(caplog, owner, name, value, why):
+    os.environ["TRTLLM_KIMI_STRICT"] = "1"  # A refusal is not a mismatch.
+    call = prepared_call(KVCacheManagerV2 if "swa" in name else KVCacheManager)
+    setattr(getattr(call, owner), name, value)
+    caplog.clear()
+    assert not is_ours(call) and not is_ours(call)
+    [message] = caplog.messages
+    assert why in message
+
+
+@pytest.mark.parametrize("host", [NEWER, OLDER], ids=["newer", "older"], indirect=True)
+def test_contexts_are_the_hosts_without_a_warning(caplog):
+    call = prepared_call()
+    call.args.attention_input_type = AttentionInputType.context_only
+    caplog.clear()
+    assert not is_ours(call) and not caplog.messages
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+def test_an_argument_newer_than_the_plugin_is_declined_only_when_set(is_set):
+    call = prepared_call()
+    newer = dataclasses.make_dataclass(
+        "Newer", [("deferred_prologue", bool, False)], bases=(AttentionForwardArgs,), kw_only=True
+    )
+    values = {field.name: getattr(call.args, field.name) for field in dataclasses.fields(call.args)}
+    call.args = newer(**values, deferred_prologue=is_set)
+    assert is_ours(call) != is_set
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        ("args", "quant_q_buffer", None),
+        ("args", "quant_q_buffer", torch.empty(100, dtype=torch.uint8)),
+        ("args", "mla_bmm1_scale", torch.ones(2, dtype=torch.float16)),
+        ("args", "mla_bmm2_scale", None),
+        ("meta", "kv_lens_cuda_runtime", torch.ones(2, dtype=torch.int64)),
+    ],
+)
+def test_a_buffer_of_another_layout_is_never_guessed_at(caplog, owner, name, value):
+    call = prepared_call()
+    setattr(getattr(call, owner), name, value)
+    assert not is_ours(call) and name in caplog.text
+    os.environ["TRTLLM_KIMI_STRICT"] = "1"
+    with pytest.raises(RuntimeError, match=name):
+        is_ours(call)
