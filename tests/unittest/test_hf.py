@@ -1,0 +1,159 @@
+"""The transformers switch, against the stock model and the golden logits."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.numerics import relative_error
+from trtllm_kimi import hf
+from trtllm_kimi.ops.tiers import Tier, record_tiers, warn_once
+
+stock = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
+
+OPS = {"kda_prefill", "kda_decode", "mla_decode"}
+PROMPTS = torch.arange(2 * 9).view(2, 9) * 7 % 64
+
+
+@pytest.fixture(autouse=True)
+def plain_pytorch_stock(monkeypatch):
+    """Where FLA is installed the stock model calls it, even with tensors on the CPU."""
+    for name in (
+        "chunk_kimi_delta_attention",
+        "recurrent_kimi_delta_attention",
+        "causal_conv1d_fn",
+        "causal_conv1d_update",
+    ):
+        monkeypatch.setattr(stock, name, inspect.unwrap(getattr(stock, name)))
+
+
+def small_model(**overrides):
+    config = stock.KimiLinearConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"], mlp_layer_types=["dense", "dense"],
+        num_attention_heads=2, num_key_value_heads=2, linear_num_heads=1, initializer_range=0.2,
+        pad_token_id=0, bos_token_id=None, eos_token_id=None, **overrides,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    return stock.KimiLinearForCausalLM(config).eval()
+
+
+@torch.no_grad()
+def stepwise_logits(model, ids, cuts, before_step=lambda step: None):
+    cache, logits = None, []
+    for step, part in enumerate(ids.tensor_split(cuts, dim=1)):
+        before_step(step)
+        output = model(part, past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits)
+    return torch.cat(logits, dim=1)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "row_limit", "case_limit"),
+    [
+        ("cpu", torch.float32, 1e-4, 1e-4),
+        pytest.param("cuda", torch.float32, 1e-4, 1e-4, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 0.05, 0.03, marks=pytest.mark.gpu),
+    ],
+)
+def test_golden_logits(shared_dir, device, dtype, row_limit, case_limit):
+    folder = shared_dir / "golden" / "kimi-linear-tiny"
+    model = stock.KimiLinearForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    golden = load_file(folder / "expected.safetensors")
+    for case in (0, 4) if device == "cpu" else range(6):
+        prompt, greedy = golden[f"case{case}.input_ids"], golden[f"case{case}.greedy_ids"]
+        ids = torch.cat([prompt, greedy[:-1]])[None].to(device)
+        cuts = list(range(len(prompt), ids.shape[1]))
+        hf.enable(model)
+        with record_tiers() as taken:
+            logits = stepwise_logits(model, ids, cuts)[0].cpu()
+        hf.disable(model)
+        assert all((Tier.REFERENCE in taken[op]) == (device == "cpu") for op in OPS)
+        assert logits[len(prompt) - 1 :].argmax(-1).tolist() == greedy.tolist()
+        stock_logits = stepwise_logits(model, ids, [])[0].cpu()
+        for name, expected in (("golden", golden[f"case{case}.logits"]), ("stock", stock_logits)):
+            error = relative_error(logits, expected)
+            print(f"{dtype} case {case}: {error:.2e} from the {name} logits")
+            assert error < case_limit
+            assert max(map(relative_error, logits, expected)) < row_limit
+
+
+@pytest.mark.parametrize("q_lora_rank", [None, 16])
+@pytest.mark.parametrize("on", [(0, 1, 2, 3), (0, 2), (1, 3)], ids=str)
+def test_a_cache_carries_over_between_our_steps_and_stock_ones(on, q_lora_rank):
+    model = small_model(q_lora_rank=q_lora_rank)
+    expected = stepwise_logits(model, PROMPTS, [])
+
+    def switch(step):
+        (hf.enable if step in on else hf.disable)(model)
+
+    assert relative_error(stepwise_logits(model, PROMPTS, [2, 7, 8], switch), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"use_cache": False}, {"cache_implementation": "static"}],
+    ids=str,
+)
+def test_generate_with_left_padding(options):
+    model, mask = small_model(), torch.ones_like(PROMPTS)
+    mask[0, :4] = 0
+    options = options | {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(PROMPTS, attention_mask=mask, max_new_tokens=3, **options)
+    hf.enable(model)
+    with record_tiers() as taken:
+        got = model.generate(PROMPTS, attention_mask=mask, max_new_tokens=3, **options)
+    assert taken.keys() >= (OPS if options.get("use_cache", True) else {"kda_prefill"})
+    assert torch.equal(got.sequences, expected.sequences)
+    assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < 1e-4
+
+
+def test_disable_undoes_enable_for_that_model_alone():
+    model = small_model()
+    attributes = [set(vars(module)) for module in model.modules()]
+    hf.enable(model)
+    hf.enable(model)
+    twin = copy.deepcopy(model)
+    hf.disable(model)
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    for each, ops in ((model, set()), (twin, OPS)):
+        with record_tiers() as taken:
+            stepwise_logits(each, PROMPTS, [8])
+        assert taken.keys() & OPS == ops
+
+
+def test_gradients_come_from_the_stock_layer_with_one_warning(caplog):
+    model = small_model()
+    hf.enable(model)
+    warn_once.cache_clear()
+    for _ in range(2):
+        model(PROMPTS, use_cache=False).logits.sum().backward()
+    assert model.model.layers[0].self_attn.q_proj.weight.grad.any()
+    assert caplog.text.count("gradients are needed") == 1
+
+
+def test_eager_attention_keeps_its_weights():
+    model = small_model(attn_implementation="eager")
+    expected = stepwise_logits(model, PROMPTS, [8])
+    hf.enable(model)
+    with record_tiers() as taken:
+        assert relative_error(stepwise_logits(model, PROMPTS, [8]), expected) < 1e-4
+    assert "kda_decode" in taken and "mla_decode" not in taken
+
+
+@pytest.mark.parametrize(
+    ("make_model", "message"),
+    [
+        (lambda: torch.nn.Linear(2, 2), "none of transformers' Kimi Linear"),
+        (lambda: small_model().to("meta"), "offloaded"),
+        (lambda: small_model(hidden_act="gelu"), "SiLU"),
+    ],
+)
+def test_other_models_are_refused_untouched(make_model, message):
+    model = make_model()
+    with pytest.raises(ValueError, match=message):
+        hf.enable(model)
+    assert not any("forward" in vars(module) for module in model.modules())

@@ -1,0 +1,276 @@
+"""Make a transformers Kimi Linear model use our kernels, and undo it.
+
+Only the attention layers' `forward` changes. Weights stay where they are, and a cache filled with
+the switch on can be continued with it off, or the other way round.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from trtllm_kimi.ops.conv import causal_conv_prefill
+from trtllm_kimi.ops.kda_decode import kda_decode
+from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
+from trtllm_kimi.ops.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla_decode import mla_decode
+from trtllm_kimi.ops.norm import gated_rms_norm
+from trtllm_kimi.ops.tiers import warn_once
+
+__all__ = ["disable", "enable"]
+
+_PAGE = 64
+
+
+def enable(model: nn.Module) -> None:
+    """Run the model's KDA layers, and its MLA layers' decode steps, on our kernels.
+
+    A call that we do not take, such as one that needs gradients, runs the stock layer; the reason
+    is logged once. Enabling twice changes nothing.
+
+    Raises:
+        ValueError: The model is not transformers' own Kimi Linear, or has offloaded weights.
+    """
+    layers = _attention_layers(model)
+    for layer, _ in layers:
+        if any(parameter.is_meta for parameter in layer.parameters()):
+            raise ValueError(f"layer {layer.layer_idx} has offloaded or unloaded weights")
+        if getattr(layer, "activation", "silu") != "silu":
+            raise ValueError(f"our conv ends in SiLU, but hidden_act is {layer.activation!r}")
+    for layer, forward_class in layers:
+        name = _forward_name(layer)
+        if not isinstance(getattr(layer, name), _Forward):
+            setattr(layer, name, forward_class(layer, getattr(layer, name)))
+
+
+def disable(model: nn.Module) -> None:
+    """Give the model its stock layers back."""
+    for layer, _ in _attention_layers(model):
+        name = _forward_name(layer)
+        if isinstance(forward := getattr(layer, name), _Forward):
+            delattr(layer, name)
+            if getattr(layer, name, None) != forward.stock:  # It was not the class's own method.
+                setattr(layer, name, forward.stock)
+
+
+def _attention_layers(model: nn.Module) -> list[tuple[Any, type["_Forward"]]]:
+    try:
+        from transformers.models.kimi_linear import modeling_kimi_linear as stock
+    except ImportError as error:
+        raise ImportError("trtllm_kimi.hf needs transformers 5.17 or later") from error
+    ours = {stock.KimiLinearDeltaAttention: _KdaForward, stock.KimiLinearAttention: _MlaForward}
+    layers = [(layer, ours[type(layer)]) for layer in model.modules() if type(layer) in ours]
+    if not layers:
+        raise ValueError(
+            f"{type(model).__name__} has none of transformers' Kimi Linear attention layers; "
+            "load the model without trust_remote_code"
+        )
+    return layers
+
+
+def _forward_name(layer: nn.Module) -> str:
+    """Accelerate's device hooks own `forward`, and call the layer's under another name."""
+    return "_old_forward" if hasattr(layer, "_old_forward") else "forward"
+
+
+class _Forward:
+    """Stands in for one layer's `forward`."""
+
+    def __init__(self, layer: Any, stock: Callable[..., Any]) -> None:
+        self.layer, self.stock = layer, stock
+
+    def _declines(self, hidden_states: torch.Tensor, reason: str | None) -> bool:
+        if torch.is_grad_enabled():
+            tensors = (hidden_states, *self.layer.parameters())
+            if any(tensor.requires_grad for tensor in tensors):
+                reason = "gradients are needed; use torch.no_grad() for inference"
+        if reason is not None:
+            warn_once(f"trtllm_kimi.hf: running the stock {type(self.layer).__name__}: {reason}")
+        return reason is not None
+
+
+class _KdaForward(_Forward):
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        cache_params: Any = None,
+        attention_mask: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        layer = self.layer
+        cache = None if cache_params is None else cache_params.layers[layer.layer_idx]
+        if self._declines(hidden_states, self._refusal(cache, kwargs)):
+            return self.stock(hidden_states, cache_params, attention_mask, **kwargs)
+        batch, length, _ = hidden_states.shape
+        if attention_mask is not None:  # As in the stock layer, padding is a row of zeros.
+            hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
+        x = hidden_states.flatten(0, 1)
+        qkv = layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
+        resumed = cache is not None and cache.has_previous_state[0]
+        pools = self._pools(cache, batch, qkv[0])
+        slots = torch.arange(batch, dtype=torch.int32, device=x.device)
+        if resumed and length == 1:
+            out = self._decode(x, qkv, *pools, slots)
+        else:
+            out = self._prefill(x, qkv, *pools, slots, resumed)
+        if cache is not None:
+            cache.has_previous_state[0] = True
+        return layer.o_proj(out.view(batch, length, -1))
+
+    @staticmethod
+    def _refusal(cache: Any, kwargs: dict[str, Any]) -> str | None:
+        if cache is not None and cache.record_past:
+            return "the cache records its past for rollback"
+        if kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None:
+            return "the batch is packed"
+        return None
+
+    def _pools(self, cache: Any, batch: int, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the conv and state pools. The cache holds views of them, in its own axis order."""
+        layer, taps = self.layer, self.layer.conv_kernel_size - 1
+        if cache is None or not cache.is_recurrent_states_initialized[0]:
+            windows = like.new_empty(batch, layer.conv_dim, taps)
+            shape = (batch, layer.num_heads, layer.head_dim, layer.head_dim)
+            states = like.new_empty(shape, dtype=torch.float32)
+            if cache is None:
+                return windows, states
+            cache.lazy_initialization(conv_states=windows, recurrent_states=states.mT)
+        if len(cache.conv_states[0]) != batch:
+            raise ValueError(f"the cache is for {len(cache.conv_states[0])} rows, not {batch}")
+        # These copy only after the stock layer or a beam reorder made the tensors: the stock layer
+        # keeps a tap that it never uses, and its states are K-first where ours are V-first.
+        if cache.conv_kernel_size[0] != taps or not cache.conv_states[0].is_contiguous():
+            cache.conv_states[0] = cache.conv_states[0][..., -taps:].contiguous()
+            cache.conv_kernel_size[0] = taps
+        if not cache.recurrent_states[0].mT.is_contiguous():
+            cache.recurrent_states[0] = cache.recurrent_states[0].mT.contiguous().mT
+        return cache.conv_states[0], cache.recurrent_states[0].mT
+
+    def _heads(self, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(1, (-1, self.layer.head_dim))
+
+    def _gates(self, x: torch.Tensor) -> dict[str, Any]:
+        forget = self.layer.forget_gate
+        return {
+            "g": self._heads(forget.f_b_proj(forget.f_a_proj(x))),
+            "beta": self.layer.b_proj(x),
+            "A_log": forget.A_log.flatten(),
+            "dt_bias": forget.dt_bias,
+        }
+
+    def _output_gate(self, x: torch.Tensor) -> torch.Tensor:
+        return self._heads(self.layer.g_b_proj(self.layer.g_a_proj(x)))
+
+    def _decode(
+        self,
+        x: torch.Tensor,
+        qkv: tuple[torch.Tensor, ...],
+        windows: torch.Tensor,
+        states: torch.Tensor,
+        slots: torch.Tensor,
+    ) -> torch.Tensor:
+        return kda_decode(
+            *map(self._heads, qkv),
+            **self._gates(x),
+            state_pool=states,
+            state_indices=slots,
+            conv_weight=self.layer.conv1d.weight[:, 0],
+            conv_pool=windows,
+            output_gate=self._output_gate(x),
+            norm_weight=self.layer.o_norm.weight,
+            norm_eps=self.layer.o_norm.variance_epsilon,
+        )
+
+    def _prefill(
+        self,
+        x: torch.Tensor,
+        qkv: tuple[torch.Tensor, ...],
+        windows: torch.Tensor,
+        states: torch.Tensor,
+        slots: torch.Tensor,
+        resumed: bool,
+    ) -> torch.Tensor:
+        batch, norm = len(slots), self.layer.o_norm
+        length = len(x) // batch
+        rows: dict[str, Any] = {
+            "state_indices": slots,
+            "cu_seqlens": torch.arange(0, len(x) + 1, length, dtype=torch.int32, device=x.device),
+            "has_initial_states": torch.ones_like(slots, dtype=torch.bool) if resumed else None,
+        }
+        # Section by section, which saves concatenating the projections.
+        sections = zip(
+            qkv, self.layer.conv1d.weight[:, 0].chunk(3), windows.chunk(3, 1), strict=True
+        )
+        q, k, v = (
+            self._heads(causal_conv_prefill(part, weight, conv_pool=pool, **rows))
+            for part, weight, pool in sections
+        )
+        tracing = torch.compiler.is_compiling()
+        plan = None if tracing else KdaPrefillPlan.build([length] * batch, x.device)
+        out = kda_prefill(q, k, v, **self._gates(x), state_pool=states, **rows, plan=plan)
+        return gated_rms_norm(out, self._output_gate(x), norm.weight, eps=norm.variance_epsilon)
+
+
+class _MlaForward(_Forward):
+    """Decode in the absorbed form. The stock layer expands the whole cache for every token."""
+
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        is_decode = hidden_states.shape[1] == 1 and past_key_values is not None
+        if not is_decode or self._declines(hidden_states, self._refusal(attention_mask)):
+            return self.stock(hidden_states, attention_mask, past_key_values, **kwargs)
+        layer, x = self.layer, hidden_states[:, 0]
+        latent, shared = layer.kv_a_proj_with_mqa(x)[:, None, None].split(LATENT_DIM, dim=-1)
+        cached = past_key_values.update(layer.kv_a_layernorm(latent), shared, layer.layer_idx)
+        up = layer.kv_b_proj.weight.view(layer.num_heads, -1, LATENT_DIM)
+        key_up, value_up = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
+        q = self._absorbed_query(x, key_up)
+        out = mla_decode(q, *_paged(*cached, attention_mask), bmm1_scale=layer.scaling)
+        values = torch.bmm(out.transpose(0, 1), value_up.mT).transpose(0, 1)
+        return layer.o_proj(values.reshape(len(x), 1, -1)), None
+
+    def _refusal(self, mask: torch.Tensor | None) -> str | None:
+        layer = self.layer
+        if layer.config._attn_implementation != "sdpa":
+            return "attn_implementation is not 'sdpa'"
+        if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
+            return "the mask is additive, or differs by head"
+        if type(layer.kv_b_proj) is not nn.Linear:
+            return "kv_b_proj is quantized or adapted"
+        if (layer.kv_lora_rank, layer.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM):
+            return f"its cache rows are not {LATENT_DIM} + {ROPE_DIM} wide"
+        return None
+
+    def _absorbed_query(self, x: torch.Tensor, key_up: torch.Tensor) -> torch.Tensor:
+        layer = self.layer
+        if layer.q_lora_rank is None:
+            q = layer.q_proj(x)
+        else:
+            q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(x)))
+        own, shared = q.view(len(x), layer.num_heads, -1).split([key_up.shape[1], ROPE_DIM], dim=-1)
+        return torch.cat([torch.bmm(own.transpose(0, 1), key_up).transpose(0, 1), shared], dim=-1)
+
+
+def _paged(
+    latent: torch.Tensor, shared: torch.Tensor, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Copy a `[B, 1, S, ...]` cache into pages; return them, their table and the lengths."""
+    batch, _, length, _ = latent.shape
+    pages = -(-length // _PAGE)
+    rows = latent.new_empty(batch, pages * _PAGE, ROW_DIM)
+    rows[:, :length, :LATENT_DIM], rows[:, :length, LATENT_DIM:] = latent[:, 0], shared[:, 0]
+    if mask is None:
+        lengths = torch.full((batch,), length, dtype=torch.int32, device=rows.device)
+    else:  # Order does not matter to attention, so move the visible rows to the front.
+        visible = mask[:, 0, -1, :length].expand(batch, -1)
+        order = visible.argsort(dim=1, descending=True, stable=True)
+        rows[:, :length] = rows.gather(1, order[..., None].expand(-1, -1, ROW_DIM))
+        lengths = visible.sum(1, dtype=torch.int32)
+    table = torch.arange(batch * pages, dtype=torch.int32, device=rows.device).view(batch, pages)
+    return rows.view(-1, _PAGE, ROW_DIM), table, lengths
