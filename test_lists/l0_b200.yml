@@ -1,0 +1,36 @@
+# The portable kernels and the plugin on Blackwell. Needs tensorrt_llm.
+version: 0.0.1
+l0_b200:
+- condition:
+    ranges:
+      system_gpu_count:
+        gte: 1
+        lte: 1
+    wildcards:
+      gpu:
+      - '*b100*'
+      - '*b200*'
+      - '*b300*'
+      linux_distribution_name: ubuntu*
+    terms:
+      stage: pre_merge
+      backend: pytorch
+  tests:
+  # K3 metadata and the state cache
+  - unittest/mamba/test_metadata.py
+  - unittest/mamba/test_recurrent_state_cache.py
+  # KDA and GDN: prefill, decode, verify against repeated decode, and rollback over rounds
+  - unittest/ops/kda_prefill
+  - unittest/ops/test_conv.py
+  - unittest/ops/test_norm.py
+  - unittest/ops/test_kda_decode.py
+  - unittest/ops/test_kda_verify.py
+  - unittest/mamba/test_kda_mixer.py
+  - unittest/mamba/test_gdn_mixer.py
+  # MLA and the FMHA adapter
+  - unittest/ops/mla_append
+  - unittest/ops/mla_decode
+  - unittest/attention_backend
+  # The plugin, in the test double and in the real host
+  - unittest/plugin
+  - unittest/real_tensorrt_llm

@@ -1,0 +1,71 @@
+"""The package's requirements beside TensorRT-LLM's, and the examples."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+
+from tests import host_double
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # It comes with pytest.
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+# The oldest and newest releases that TensorRT-LLM 1.4.0rc1's metadata allows, for the packages
+# that it constrains and we might name. 999 stands for no upper bound.
+HOST_ALLOWS = {
+    "torch": ("2.14.0a0", "2.14.0"),
+    "triton": ("3.8.0",),
+    "numpy": ("2.0.0", "2.3.999"),
+    "pydantic": ("2.9.1", "999"),
+    "safetensors": ("0.8.0", "999"),
+    "cuda-python": ("13", "999"),
+    "packaging": ("24.2", "999"),
+    "setuptools": ("79.0.1",),
+    "transformers": ("5.5.4",),
+    "fla-core": ("0.5.2",),
+    "flashinfer-python": ("0.6.18",),
+    "nvidia-cudnn-frontend": ("1.27.0",),
+    "tensorrt-llm": ("1.4.0rc1",),
+}
+
+
+def conflicts(requirements):
+    return {
+        requirement.name
+        for requirement in map(Requirement, requirements)
+        for version in HOST_ALLOWS.get(requirement.name, ())
+        if not requirement.specifier.contains(version, prereleases=True)
+    }
+
+
+@pytest.mark.parametrize("extra", ["tensorrt-llm", "dev", "bench"])
+def test_installing_beside_tensorrt_llm_moves_none_of_its_packages(extra):
+    assert conflicts(PROJECT["dependencies"] + PROJECT["optional-dependencies"][extra]) == set()
+
+
+def test_transformers_has_to_stay_a_separate_extra():
+    assert conflicts(PROJECT["optional-dependencies"]["transformers"]) == {"transformers"}
+
+
+def test_the_fla_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples" / "fla_swap.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.02
+
+
+def test_the_serve_example_sets_variables_that_the_plugin_reads():
+    config = yaml.safe_load((ROOT / "examples" / "k3-serve.yml").read_text())
+    with host_double.installed(), mock.patch.dict(os.environ, config["env_overrides"]):
+        from trtllm_kimi_plugin.settings import OPS, Settings
+
+        settings = Settings.from_environment()
+    assert [getattr(settings, op) for op in OPS] == ["on"] * len(config["env_overrides"])
