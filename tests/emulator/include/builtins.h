@@ -33,6 +33,7 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
@@ -49,6 +50,7 @@ T __ldg(const T* pointer) {
   if (size_t(pointer) % alignof(T)) emu::fail("misaligned global load");
   return *pointer;
 }
+template <class T> void __stwb(T* pointer, T value) { __ldg(pointer), *pointer = value; }
 template <class T> T __ldcg(const T* pointer) { return __ldg(pointer); }
 
 template <class T>

@@ -118,6 +118,11 @@ using Products = NestedProducts;
 using Products = SplitProducts;
 #endif
 
+#ifndef STEP_UNROLL
+#define STEP_UNROLL (ANY_DECAY ? 1 : 8)
+#endif
+constexpr int UNROLL = STEP_UNROLL;
+
 // Rewrites KEYS, QUERIES and GATES, and fills in `factors.decay`.
 DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 tiles,
                           Factors& factors, int count) {
@@ -129,28 +134,33 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
   const auto live = [&](int token) { return token + 1 < count ? ~0u : token < count ? 0xffffu : 0; };
   const u32 masks[2] = {live(2 * c), live(8 + 2 * c)};
 
-  // The compiler cannot move a load above a store to the same tile, so loads run a step ahead.
-  Stacked raw[2][2];
-  u32 gates[2][4];
-  float2 bias[2];
-  const auto load = [&](int step) {
-    ldmatrix_trans(gates[step % 2], at_step(gates_at, step));
-    if constexpr (GATE != LOG_DECAY) bias[step % 2] = shared.gate_bias[step][g];
-    ldmatrix(raw[step % 2][0], at_step(stacked_at, step));
-    ldmatrix(raw[step % 2][1], at_step(stacked_at, step) + 8 * 128);
+  struct Loaded {
+    Stacked raw[2];
+    u32 gates[4];
+    float2 bias;
   };
-  load(0);
+  const auto load = [&](int step) {
+    Loaded x;
+    ldmatrix_trans(x.gates, at_step(gates_at, step));
+    x.bias = GATE == LOG_DECAY ? float2{} : shared.gate_bias[step][g];
+    ldmatrix(x.raw[0], at_step(stacked_at, step));
+    ldmatrix(x.raw[1], at_step(stacked_at, step) + 8 * 128);
+    return x;
+  };
+  // The compiler cannot move a load above a store to the same tile, so loads run a step ahead.
+  Loaded next = load(0);
 
   Products products;
   float totals[4] = {};  // [2h + e]: channel 16 * (2c + e) + 8h + g
-#pragma unroll
+#pragma unroll UNROLL
   for (int step = 0; step < 8; ++step) {
-    if (step < 7) load(step + 1);
-    const Stacked(&x)[2] = raw[step % 2];
+    const Loaded now = next;
+    if (!ANY_DECAY && step < 7) next = load(step + 1);
+    const Stacked(&x)[2] = now.raw;
     u32 decays[4], writers[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      decays[i] = masks[i % 2] & gate(gates[step % 2][i], i / 2 ? bias[step % 2].y : bias[step % 2].x);
+      decays[i] = masks[i % 2] & gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
     const u32 column = g == step ? SUM_ALL : 0;
     mma<F16>(totals, {decays[0], decays[2], decays[1], decays[3]}, column, column);
 #pragma unroll
@@ -161,6 +171,7 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
     stmatrix(at_step(stacked_at, step), readers[0]);
     stmatrix(at_step(stacked_at, step) + 8 * 128, readers[1]);
     stmatrix(at_step(writers_at, step), writers);
+    if (ANY_DECAY && step < 7) next = load(step + 1);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

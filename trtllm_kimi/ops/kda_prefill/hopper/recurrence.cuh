@@ -52,7 +52,7 @@ struct State {
     if (to.is_bf16())
       drain([&](int i, float x, float y) { static_cast<u32*>(to.data)[i / 2] = pack_bf16(x, y); });
     else
-      drain([&](int i, float x, float y) { static_cast<float2*>(to.data)[i / 2] = {x, y}; });
+      drain([&](int i, float x, float y) { __stwb(static_cast<float2*>(to.data) + i / 2, {x, y}); });
   }
 
   DEVICE void decay(const float4 (&by)[8]) {

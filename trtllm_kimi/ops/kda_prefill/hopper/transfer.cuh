@@ -82,7 +82,7 @@ DEVICE void store_outputs(const Params& p, const Task& task, u32 tiles, Cursor a
     words[pair] = load_shared<uint4>(my_spot(tiles, VALUES, pair));
 #pragma unroll
   for (int pair = 0; pair < CHUNK / 2; ++pair, to += 2 * p.out.pitch)
-    if (first_token() + 2 * pair < at.count()) *reinterpret_cast<uint4*>(to) = words[pair];
+    if (first_token() + 2 * pair < at.count()) __stwb(reinterpret_cast<uint4*>(to), words[pair]);
 }
 
 // By the whole block.
