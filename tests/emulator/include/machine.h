@@ -57,7 +57,7 @@ struct Thread {
   jmp_buf context;
   bool started, ended;
   const unsigned* watched;  // the thread sleeps while *watched == seen
-  unsigned seen;
+  unsigned seen, cluster_generation;
   const char* waiting_for;
   Groups copies, stores;
 

@@ -68,10 +68,16 @@ inline void barrier_arrive(u32 id, u32 threads) {
 inline bool elect_one() { return __syncwarp(), emu::lane() == 0; }
 
 inline u32 cluster_rank() { return emu::self->block->rank; }
-inline void cluster_sync() {
-  const u32 threads = emu::launch.cluster * emu::launch.threads;
-  emu::sync(emu::self->block->cluster->barrier, threads, "the cluster barrier");
+inline void cluster_arrive() {
+  emu::Barrier& barrier = emu::self->block->cluster->barrier;
+  emu::self->cluster_generation = barrier.generation;
+  emu::arrive(barrier, emu::launch.cluster * emu::launch.threads);
 }
+inline void cluster_wait() {
+  const u32& generation = emu::self->block->cluster->barrier.generation;
+  if (generation == emu::self->cluster_generation) emu::sleep_until_changed(&generation, "the cluster");
+}
+inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 template <int COUNT> void grow_registers() {}
 template <int COUNT> void shrink_registers() {}

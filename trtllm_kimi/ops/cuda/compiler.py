@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 INCLUDE_DIR = Path(__file__).parent / "include"
-_FLAGS = ("--gpu-architecture=sm_90a", "--std=c++20", "--generate-line-info", "--ptxas-options=-v")
+_FLAGS = (
+    "--gpu-architecture=sm_90a",
+    "--std=c++20",
+    "--device-as-default-execution-space",
+    "--generate-line-info",
+    "--ptxas-options=-v",
+)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -43,7 +49,7 @@ def build(source: Path, defines: Mapping[str, int]) -> bytes:
 
 
 def compile_cubin(source: Path, defines: Mapping[str, int]) -> tuple[bytes, str]:
-    """Compile `source`, with no need of a GPU. Return the cubin and the log, with ptxas's report."""
+    """Compile `source`, which needs no GPU. Return the cubin and the log of NVRTC and ptxas."""
     headers = headers_of(source)
     names = [name.encode() for name in headers]
     [program] = _call(

@@ -41,10 +41,10 @@ class Function:
         cluster: int,
         overlap: bool,
     ) -> None:
+        self._launch = _library().cuLaunchKernelEx
         self._index = _index_of(device)
         self._block = (threads, 1, 1, shared_bytes)
         self._cluster = cluster
-        self._launch = _library().cuLaunchKernelEx
         attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] if cluster > 1 else []
         if overlap:
             attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0))

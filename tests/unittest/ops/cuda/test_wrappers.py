@@ -13,15 +13,6 @@ OPERANDS = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float32]
 ONE_BLOCK = (1, 1, 1)
 
 
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.hopper)])
-def device(request):
-    if request.param == "gpu":
-        yield torch.device("cuda", 0)
-    else:
-        with emulate_hopper():
-            yield torch.device("cpu")
-
-
 def small_integers(*shape):
     """Values whose products and sums are exact in every operand type."""
     return torch.randint(-4, 5, shape).float()
@@ -45,7 +36,8 @@ def run_probe(name, threads, words, out_words, device):
         (torch.float32, 24, 128, "k", "k"),
     ],
 )
-def test_wgmma_layouts(device, dtype, columns, width, a_layout, b_layout):
+def test_wgmma_layouts(hopper_device, dtype, columns, width, a_layout, b_layout):
+    device = hopper_device
     depth, panel = 128 // dtype.itemsize, (width or 16) // dtype.itemsize
     a, b = small_integers(64, depth), small_integers(columns, depth)
     stored = [
@@ -70,7 +62,8 @@ def test_wgmma_layouts(device, dtype, columns, width, a_layout, b_layout):
     assert torch.equal(d.cpu(), a @ b.T)
 
 
-def test_warp_matrices(device):
+def test_warp_matrices(hopper_device):
+    device = hopper_device
     a, b = small_integers(16, 16), small_integers(16, 8)
     words = torch.cat([a.flatten(), b.flatten()]).bfloat16().view(torch.int32)
     stored, moved, product = run_probe("warp_matrices", 32, words, 384, device).chunk(3)
@@ -79,7 +72,8 @@ def test_warp_matrices(device):
     assert torch.equal(product.view(torch.float32).view(16, 8), a @ b)
 
 
-def test_conversions(device):
+def test_conversions(hopper_device):
+    device = hopper_device
     every_byte = torch.arange(256, dtype=torch.uint8).view(64, 4)
     floats = torch.randn(64, 2) * torch.logspace(-9, 6, 64)[:, None]
     words = torch.cat([every_byte.view(torch.int32), floats.view(torch.int32)], dim=1)
@@ -90,7 +84,8 @@ def test_conversions(device):
     assert torch.equal(out[:, 6:].view(torch.bfloat16), floats.bfloat16())
 
 
-def test_multicast_reaches_both_blocks_and_pads_with_zeros(device):
+def test_multicast_reaches_both_blocks_and_pads_with_zeros(hopper_device):
+    device = hopper_device
     rows = torch.randn(13, 16, device=device)
     planes = torch.full((2, 15, 16), torch.nan, device=device)
     source = tensor_map(rows, (16, 13), (16,), (16, 8), swizzle=64)

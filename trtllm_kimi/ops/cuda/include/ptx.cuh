@@ -59,6 +59,8 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is uniform, which frees registers.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
 
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+
 DEVICE float2 unpack_bf16(u32 pair) {
   return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
 }

@@ -79,6 +79,10 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Its two halves, without the memory fence: enough to follow fence_barrier_init().
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // A whole warpgroup changes its register budget, to a multiple of 8 from 24 to 256.
 template <int COUNT>
 DEVICE void grow_registers() {
