@@ -1,0 +1,42 @@
+"""Reading users' JSON files, and saying in one line what is wrong with them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+
+def read_text(path: Path) -> str:
+    """Return a JSON file's text, whichever UTF encoding and byte-order mark it has."""
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Return the JSON object that a file holds."""
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    return value
+
+
+def describe(error: ValidationError) -> str:
+    """Name each refused field, with the reason and the value."""
+    problems = []
+    for problem in error.errors():
+        field = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "value_error":
+            reason = str(problem["ctx"]["error"])
+        elif problem["type"] == "missing":
+            reason = "missing"
+        else:
+            reason = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, got {problem['input']!r}"
+        problems.append(f"{field}: {reason}" if field else reason)
+    return "; ".join(problems)

@@ -1,0 +1,1 @@
+"""The Kimi K3 and Kimi Linear text models, and their checkpoints."""

@@ -1,0 +1,205 @@
+"""The decoder stack. Attributes have checkpoint names, so parameters map one to one."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from trtllm_kimi.attention_backend.metadata import AttentionMetadata
+from trtllm_kimi.attention_backend.mla import MLA, MlaConfig
+from trtllm_kimi.mamba import KdaConfig, KdaMixer, KimiK3MambaMetadata, ProjectionConfig
+from trtllm_kimi.model.config import ModelConfig
+from trtllm_kimi.model.experts import RoutedExperts
+from trtllm_kimi.model.feed_forward import GatedMlp, SparseMoe
+from trtllm_kimi.model.layers import Linear, empty_parameter
+from trtllm_kimi.sharding import check_weight
+
+WeightLoader = Callable[[torch.Tensor], None]
+
+
+def _kda_config(config: ModelConfig) -> KdaConfig:
+    section = config.linear_attn_config
+    return KdaConfig(
+        hidden_size=config.hidden_size,
+        num_heads=section.num_heads,
+        head_dim=section.head_dim,
+        conv_width=section.short_conv_kernel_size,
+        gate_lower_bound=section.gate_lower_bound,
+        full_rank_output_gate=section.use_full_rank_gate,
+        rms_norm_eps=config.rms_norm_eps,
+    )
+
+
+def _mla_config(config: ModelConfig) -> MlaConfig:
+    return MlaConfig(
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        q_lora_rank=config.q_lora_rank,
+        use_output_gate=config.mla_use_output_gate,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        v_head_dim=config.v_head_dim,
+    )
+
+
+def _mix_residuals(
+    blocks: list[torch.Tensor], hidden: torch.Tensor, norm: nn.RMSNorm, proj: Linear
+) -> torch.Tensor:
+    """K3's attention residual: each token's softmax-weighted sum of `blocks` and `hidden`."""
+    if not blocks:
+        return hidden
+    sources = torch.stack([*blocks, hidden], dim=1).float()  # [T, n, D]
+    query = proj.weight[0].float() * norm.weight
+    scores = nn.functional.rms_norm(sources, query.shape, eps=norm.eps) @ query
+    return (scores.softmax(1)[:, None] @ sources)[:, 0].to(hidden.dtype)
+
+
+class DecoderLayer(nn.Module):
+    """KDA or MLA, then a dense or a sparse feed-forward network."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        index: int,
+        projection: ProjectionConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.self_attn = (
+            KdaMixer(_kda_config(config), index, projection=projection, device=device, dtype=dtype)
+            if index in config.kda_layers
+            else MLA(_mla_config(config), index, device=device, dtype=dtype)
+        )
+        self._is_dense = index < config.first_k_dense_replace
+        if self._is_dense:
+            self.mlp = GatedMlp(config, config.intermediate_size, device, dtype)
+        else:
+            self.block_sparse_moe = SparseMoe(config, device, dtype)
+        self.input_layernorm = _norm(config, device, dtype)
+        self.post_attention_layernorm = _norm(config, device, dtype)
+
+        block_size = config.attn_res_block_size
+        self._has_residual_mix = block_size is not None
+        self._starts_block = block_size is not None and index % block_size == 0
+        if self._has_residual_mix:
+            self.self_attention_res_norm = _norm(config, device, dtype)
+            self.self_attention_res_proj = Linear(config.hidden_size, 1, device, dtype)
+            self.mlp_res_norm = _norm(config, device, dtype)
+            self.mlp_res_proj = Linear(config.hidden_size, 1, device, dtype)
+
+    def forward(
+        self, hidden: torch.Tensor, blocks: list[torch.Tensor], attn_metadata: AttentionMetadata
+    ) -> torch.Tensor:
+        """Return the running sum `hidden [T, D]`, after moving it to `blocks` if one ends here."""
+        x = hidden
+        if self._has_residual_mix:
+            x = _mix_residuals(
+                blocks, x, self.self_attention_res_norm, self.self_attention_res_proj
+            )
+        attention = self.self_attn(self.input_layernorm(x), attn_metadata)
+        if self._starts_block:
+            blocks.append(hidden)
+        x = hidden = attention if self._starts_block else hidden + attention
+
+        if self._has_residual_mix:
+            x = _mix_residuals(blocks, x, self.mlp_res_norm, self.mlp_res_proj)
+        feed_forward = self.mlp if self._is_dense else self.block_sparse_moe
+        return hidden + feed_forward(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    """Token ids to normed hidden states."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        projection: ProjectionConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        table = empty_parameter((config.vocab_size, config.hidden_size), device, dtype)
+        self.embed_tokens = nn.Embedding.from_pretrained(table)
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, index, projection, device, dtype)
+            for index in range(config.num_hidden_layers)
+        )
+        self.norm = _norm(config, device, dtype)
+        if config.attn_res_block_size is not None:
+            self.output_attn_res_norm = _norm(config, device, dtype)
+            self.output_attn_res_proj = Linear(config.hidden_size, 1, device, dtype)
+
+    def forward(self, input_ids: torch.Tensor, attn_metadata: AttentionMetadata) -> torch.Tensor:
+        hidden = self.embed_tokens(input_ids)
+        blocks: list[torch.Tensor] = []
+        for layer in self.layers:
+            hidden = layer(hidden, blocks, attn_metadata)
+        if blocks:
+            norm, proj = self.output_attn_res_norm, self.output_attn_res_proj
+            hidden = _mix_residuals(blocks, hidden, norm, proj)
+        return self.norm(hidden)
+
+
+class KimiForCausalLM(nn.Module):
+    """The text model of Kimi K3 or Kimi Linear. Its weights are unset until they are loaded."""
+
+    mamba_metadata_cls = KimiK3MambaMetadata
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        projection: ProjectionConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config, projection, device, dtype)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, device, dtype)
+        self.requires_grad_(False)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attn_metadata: AttentionMetadata,
+        logit_rows: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Run a step's tokens `[T]`, and return the logits of `logit_rows`, or of all."""
+        hidden = self.model(input_ids, attn_metadata)
+        return self.lm_head(hidden if logit_rows is None else hidden.index_select(0, logit_rows))
+
+    def weight_loaders(self) -> dict[str, WeightLoader]:
+        """Map each checkpoint name to a function that checks the tensor and copies it in."""
+        return _weight_loaders(self, "")
+
+
+def _norm(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> nn.RMSNorm:
+    return nn.RMSNorm(config.hidden_size, config.rms_norm_eps, device=device, dtype=dtype)
+
+
+def _weight_loaders(module: nn.Module, prefix: str) -> dict[str, WeightLoader]:
+    if isinstance(module, KdaMixer | MLA):
+        load = module.load_weight
+        return {prefix + name: functools.partial(load, name) for name in module.weight_names()}
+    if isinstance(module, RoutedExperts):
+        targets = module.checkpoint_tensors()
+        return {prefix + name: functools.partial(_copy, name, view) for name, view in targets}
+    parameters = module.named_parameters(recurse=False)
+    loaders: dict[str, WeightLoader] = {
+        prefix + name: functools.partial(_copy, name, target) for name, target in parameters
+    }
+    for name, child in module.named_children():
+        loaders |= _weight_loaders(child, f"{prefix}{name}.")
+    return loaders
+
+
+def _copy(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
+    if target.is_floating_point():
+        check_weight(name, tensor, target.shape)
+    elif (tensor.dtype, tensor.shape) != (target.dtype, target.shape):
+        raise ValueError(
+            f"{name} must be {target.dtype} of shape {list(target.shape)}, "
+            f"got {tensor.dtype} of shape {list(tensor.shape)}"
+        )
+    target.copy_(tensor)
