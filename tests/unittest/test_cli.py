@@ -1,0 +1,109 @@
+"""The `trtllm-kimi` command."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.serving import DEVICES, make_llm, output_ids
+from trtllm_kimi import SamplingParams
+from trtllm_kimi.cli import main
+from trtllm_kimi.commands.prompt_file import read_prompts
+
+
+def generate(model_dir, *arguments):
+    return main(
+        ["generate", str(model_dir), "--device=cpu", "--max-tokens=3", *map(str, arguments)]
+    )
+
+
+def test_help_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "trtllm_kimi", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "doctor" in done.stdout
+    assert "torch" not in done.stderr
+
+
+def test_generate_prints_what_the_api_returns(model_dir, tmp_path, capsys):
+    (tmp_path / "prompts").write_text('{"prompt_token_ids": [4, 5]}\n')
+    params = SamplingParams(max_tokens=3, temperature=0.7, seed=1)
+    expected = output_ids(make_llm(model_dir).generate([[1, 2, 3], [4, 5]], params))
+    arguments = ["--token-ids=1,2,3", "--prompt-file", tmp_path / "prompts"]
+    arguments += ["--temperature=0.7", "--seed=1"]
+
+    assert generate(model_dir, *arguments) == 0
+    assert capsys.readouterr().out.split() == [",".join(map(str, ids)) for ids in expected]
+    assert generate(model_dir, *arguments, "--json", "--max-draft-len=2") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["token_ids"] for line in lines] == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "no prompt: give"),
+        (["--token-ids=999"], "prompt 0: token id 999 is outside the vocabulary of 258"),
+        (["--token-ids=1", "--top-p=2"], "top_p: input should be less than or equal to 1, got 2.0"),
+        (["--token-ids=1", "--device=gpu"], "device: must be 'cpu', 'cuda' or 'cuda:N'"),
+        (["--prompt-file=absent.jsonl"], "absent.jsonl"),
+    ],
+)
+def test_an_error_is_one_line(model_dir, capsys, arguments, message):
+    assert generate(model_dir, *arguments) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        b'{"prompt": "h\xc3\xa9"}\n{"prompt_token_ids": [1, 2]}\n',
+        b'\xef\xbb\xbf{"id": 1, "prompt": "h\xc3\xa9"}\r\n\r\n{"prompt_token_ids": [1, 2]}',
+        '[\n {"prompt": "hé"},\n {"prompt": null, "prompt_token_ids": [1, 2]}\n]'.encode("utf-16"),
+    ],
+    ids=["clean", "mark, CRLF and extra key", "UTF-16 array"],
+)
+def test_prompt_files_read_alike(tmp_path, contents):
+    (tmp_path / "prompts").write_bytes(contents)
+    assert read_prompts(tmp_path / "prompts") == ["hé", [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("\n", "holds no prompts"),
+        ('{"prompt": "a"}\nHello', "not JSON .*line 2"),
+        ('{"prompt": "a"}\n{"text": "b"}', "record 2 must be an object with one of"),
+        ('{"prompt_token_ids": "1 2"}', "prompt_token_ids must be a list"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused(tmp_path, contents, message):
+    (tmp_path / "prompts").write_text(contents)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(tmp_path / "prompts")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_demo_checks_itself_and_saves_a_checkpoint(tmp_path, capsys, device):
+    assert main(["demo", "--device", device, "--save", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    for words in ("random", "mixed, eager", "kda_prefill", "tokens a second", "within the limit"):
+        assert words in output
+    assert generate(tmp_path, "--token-ids=1", "--max-num-tokens=8") == 0
+    assert main(["demo", "--device", device, "--save", str(tmp_path)]) == 1
+    assert "is not empty" in capsys.readouterr().err
+
+
+def test_doctor_names_each_ops_kernel(capsys):
+    assert main(["doctor", "--device=cpu"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for op in ("kda_prefill", "kda_decode", "kda_verify", "mla_decode"):
+        assert [op, "reference"] in rows
+
+
+def test_plugin_dir_is_the_plugin_package(capsys):
+    assert main(["plugin-dir"]) == 0
+    folder = Path(capsys.readouterr().out.strip())
+    assert (folder.name, (folder / "__init__.py").is_file()) == ("trtllm_kimi_plugin", True)

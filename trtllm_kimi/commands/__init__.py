@@ -1,0 +1,1 @@
+"""The subcommands of `trtllm-kimi`, except `bench`, which lives with the benchmarks."""

@@ -1,0 +1,105 @@
+"""`trtllm-kimi generate`."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from trtllm_kimi.commands.prompt_file import read_prompts
+from trtllm_kimi.executor import (
+    LLM,
+    KvCacheConfig,
+    NGramDecodingConfig,
+    RequestOutput,
+    SamplingParams,
+)
+from trtllm_kimi.executor.settings import LlmArgs
+
+
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in re.findall(r"[^\s,\[\]]+", text)]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ids such as 1,2,3, got {text!r}") from None
+
+
+# Flag -> the field that it sets, which also gives its help and its default, and its type.
+_FLAGS: dict[str, tuple[type[BaseModel], str, Any]] = {
+    "--max-tokens": (SamplingParams, "max_tokens", int),
+    "--temperature": (SamplingParams, "temperature", float),
+    "--top-p": (SamplingParams, "top_p", float),
+    "--top-k": (SamplingParams, "top_k", int),
+    "--seed": (SamplingParams, "seed", int),
+    "--stop-token-ids": (SamplingParams, "stop_token_ids", _token_ids),
+    "--ignore-eos": (SamplingParams, "ignore_eos", bool),
+    "--device": (LlmArgs, "device", str),
+    "--dtype": (LlmArgs, "dtype", str),
+    "--max-batch-size": (LlmArgs, "max_batch_size", int),
+    "--max-num-tokens": (LlmArgs, "max_num_tokens", int),
+    "--max-seq-len": (LlmArgs, "max_seq_len", int),
+    "--trust-remote-code": (LlmArgs, "trust_remote_code", bool),
+    "--kv-cache-dtype": (KvCacheConfig, "dtype", str),
+    "--kv-cache-tokens": (KvCacheConfig, "max_tokens", int),
+    "--enable-block-reuse": (KvCacheConfig, "enable_block_reuse", bool),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_dir", type=Path, metavar="MODEL_DIR", help="A Hugging Face folder.")
+    prompts = parser.add_argument_group("prompts (repeat and mix freely)")
+    for flag, kind, metavar, summary in (
+        ("--prompt", str, "TEXT", "Text, for the folder's tokenizer."),
+        ("--token-ids", _token_ids, "IDS", "Ids, such as 1,2,3."),
+        ("--prompt-file", Path, "FILE", "JSON Lines with 'prompt' or 'prompt_token_ids'."),
+    ):
+        prompts.add_argument(
+            flag, dest="sources", action="append", type=kind, metavar=metavar, help=summary
+        )
+    for flag, (owner, name, kind) in _FLAGS.items():
+        field = owner.model_fields[name]
+        default = f" Default: {field.default}." if type(field.default) in (int, str) else ""
+        how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
+        parser.add_argument(flag, default=None, help=f"{field.description}{default}", **how)
+    parser.add_argument("--max-draft-len", type=int, help="Speculate with this many n-gram drafts.")
+    parser.add_argument("--eager", action="store_true", help="Capture no CUDA graphs.")
+    parser.add_argument("--json", action="store_true", help="Print a JSON object for each prompt.")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.sources:
+        raise ValueError("no prompt: give --prompt, --token-ids or --prompt-file")
+    prompts: list[Any] = []
+    for source in args.sources:
+        prompts += read_prompts(source) if isinstance(source, Path) else [source]
+    params = SamplingParams(**_fields(args, SamplingParams))
+    settings = _fields(args, LlmArgs)
+    settings["kv_cache_config"] = KvCacheConfig(**_fields(args, KvCacheConfig))
+    if args.max_draft_len is not None:
+        settings["speculative_config"] = NGramDecodingConfig(max_draft_len=args.max_draft_len)
+    if args.eager:
+        settings["cuda_graph_config"] = None
+
+    for result in LLM(args.model_dir, **settings).generate(prompts, params):
+        print(_format(result, args.json))
+    return 0
+
+
+def _fields(args: argparse.Namespace, owner: type[BaseModel]) -> dict[str, Any]:
+    """Return the fields of `owner` that the command line sets."""
+    values = {
+        name: getattr(args, flag[2:].replace("-", "_"))
+        for flag, (model, name, _) in _FLAGS.items()
+        if model is owner
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _format(result: RequestOutput, as_json: bool) -> str:
+    completion = result.outputs[0]
+    if as_json:
+        names = ("token_ids", "text", "finish_reason", "stop_reason")
+        return json.dumps({name: getattr(completion, name) for name in names})
+    return ",".join(map(str, completion.token_ids)) if result.prompt is None else completion.text
