@@ -6,12 +6,13 @@ from types import ModuleType
 
 import torch
 
-from trtllm_kimi.ops.checks import INDEX_DTYPES, check_tensor
+from trtllm_kimi.ops.checks import check_tensor
 from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, check_state_pool, resolve_output
 from trtllm_kimi.ops.kda_prefill import hopper, reference
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
 from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.pool_rows import check_sequences
 from trtllm_kimi.ops.tiers import Tier, select_tier
 
 
@@ -88,39 +89,19 @@ def kda_prefill(
     )  # fmt: skip
     check_state_pool(state_pool, inputs)
     out = resolve_output(out, inputs)
-    tensors = (
-        out, state_pool, state_indices, cu_seqlens, has_initial_states,
+    tables = (
+        state_indices, cu_seqlens, has_initial_states,
         initial_state_indices, snapshot_positions, snapshot_indices,
     )  # fmt: skip
-    # A traced graph leaves the plan out: it would be compiled again for each set of lengths.
-    tracing = torch.compiler.is_compiling()
-    call = PrefillCall(inputs, *tensors, None if tracing else plan)
-    _check_rows(call)
-    if tracing:
-        _traced(*inputs, *tensors)
-    else:
-        _dispatch(call)
+    check_sequences(out.device, *tables)
+    if torch.compiler.is_compiling():
+        # Without the plan, for which the graph would be compiled again at each set of lengths.
+        _traced(*inputs, out, state_pool, *tables)
+        return out
+    if plan is not None:
+        _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
+    _dispatch(PrefillCall(inputs, out, state_pool, *tables, plan))
     return out
-
-
-def _check_rows(call: PrefillCall) -> None:
-    device = call.out.device
-    check_tensor("state_indices", call.state_indices, ("rows",), INDEX_DTYPES, device, dense_from=0)
-    rows = call.state_indices.shape[0]
-    check_tensor("cu_seqlens", call.cu_seqlens, (rows + 1,), INDEX_DTYPES, device, dense_from=0)
-    if (resumed := call.has_initial_states) is not None:
-        check_tensor("has_initial_states", resumed, (rows,), (torch.bool,), device, dense_from=0)
-    if (sources := call.initial_state_indices) is not None:
-        check_tensor("initial_state_indices", sources, (rows,), INDEX_DTYPES, device, dense_from=0)
-    positions, slots = call.snapshot_positions, call.snapshot_indices
-    if positions is not None and slots is not None:
-        shape = (rows, "snapshots")
-        check_tensor("snapshot_positions", positions, shape, INDEX_DTYPES, device, dense_from=0)
-        check_tensor("snapshot_indices", slots, positions.shape, INDEX_DTYPES, device, dense_from=0)
-    elif positions is not None or slots is not None:
-        raise ValueError("snapshot_positions and snapshot_indices must be given together")
-    if call.plan is not None:
-        _check_plan(call.plan, rows, call.out.shape[0], device)
 
 
 def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.device) -> None:

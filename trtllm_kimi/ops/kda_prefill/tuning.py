@@ -1,9 +1,9 @@
 """Tile sizes of the portable prefill."""
 
-import functools
 from typing import NamedTuple
 
 import torch
+import triton
 
 from trtllm_kimi.ops.tiers import capability
 
@@ -18,7 +18,6 @@ class PortableConfig(NamedTuple):
     recurrence_stages: int
 
 
-@functools.cache
 def portable_config(
     key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> PortableConfig:
@@ -28,7 +27,7 @@ def portable_config(
         # Exact float32 products do not use tensor cores, and are unrolled: keep them small.
         return PortableConfig(16, 4, min(32, value_size), 4, 2)
     # These have 227 KiB of shared memory a block; the others may have as little as 64.
-    roomy = capability(device)[0] in (9, 10) or device.type == "cpu"
+    roomy = capability(device)[0] in (9, 10) or triton.knobs.runtime.interpret
     if not roomy:
-        return PortableConfig(32 if key_size <= 128 else 16, 4, block_v, 4, 2)
+        return PortableConfig(16, 4, block_v, 4, 3 if key_size <= 128 else 2)
     return PortableConfig(64 if key_size <= 128 else 32, 4, block_v, 4, 3)

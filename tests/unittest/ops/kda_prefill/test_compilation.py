@@ -15,6 +15,7 @@ from tests.prefill_cases import (
     same_bits,
     with_snapshots,
 )
+from trtllm_kimi.ops.cuda import driver
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.tiers import Tier, force_tier, record_tiers
 
@@ -101,9 +102,10 @@ def test_new_lengths_compile_nothing_and_keep_no_memory(kernel, monkeypatch):
     prefill(16, 300)
     held = torch.cuda.memory_allocated()
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", fail)
-    if kernel.tier is Tier.HOPPER:
-        monkeypatch.setattr("cuda.bindings.driver.cuModuleLoadData", fail)
-        monkeypatch.setattr("cuda.bindings.driver.cuLibraryLoadData", fail)
+    call_driver = driver._call
+    monkeypatch.setattr(
+        driver, "_call", lambda name, *a: fail() if "ModuleLoad" in name else call_driver(name, *a)
+    )
     for rows in (1, 3, 16):
         for length in range(1, 301):
             prefill(rows, length)

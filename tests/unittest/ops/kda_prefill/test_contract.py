@@ -26,6 +26,8 @@ from tests.prefill_cases import (
 )
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, chunk_table
 
+pytestmark = pytest.mark.emulated
+
 
 @pytest.mark.parametrize("gates", ["fast", "slow", "mixed"])
 @pytest.mark.parametrize("bound", [-5.0, None], ids=["bounded", "softplus"])

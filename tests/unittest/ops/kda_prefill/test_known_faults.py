@@ -23,11 +23,13 @@ from tests.prefill_cases import (
     with_snapshots,
 )
 
+pytestmark = pytest.mark.emulated
+
 
 def near(value, backend):
     """Single values: float32's accuracy on the token loop, bfloat16's on a chunked kernel."""
     exact = backend.dtype == torch.float32
-    return pytest.approx(value, rel=1e-5 if exact else TOLERANCE[torch.bfloat16], abs=1e-5)
+    return pytest.approx(value, rel=1e-5 if exact else torch.finfo(torch.bfloat16).eps, abs=1e-5)
 
 
 def final_s(case):

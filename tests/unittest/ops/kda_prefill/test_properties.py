@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ from tests.prefill_cases import (
     with_snapshots,
 )
 
+pytestmark = pytest.mark.emulated
 LONGEST = 400 if HAS_GPU else 80
 HEADS = 2 if HAS_GPU else 1
 seeded = settings(
