@@ -29,5 +29,7 @@ def portable_config(
     # These have 227 KiB of shared memory a block; the others may have as little as 64.
     roomy = capability(device)[0] in (9, 10) or triton.knobs.runtime.interpret
     if not roomy:
-        return PortableConfig(16, 4, block_v, 4, 3 if key_size <= 128 else 2)
+        # Triton 3.6 cannot pipeline 16-token chunks for gfx950.
+        chunk, stages = (32, 2) if key_size <= 128 else (16, 1)
+        return PortableConfig(chunk, 4, block_v, 4, stages)
     return PortableConfig(64 if key_size <= 128 else 32, 4, block_v, 4, 3)
