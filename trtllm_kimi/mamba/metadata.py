@@ -41,6 +41,16 @@ class Mamba2Metadata:
         self.state_indices = torch.empty(0, dtype=torch.int32)
         self._clear()
 
+    def _clear(self) -> None:
+        self.query_start_loc: torch.Tensor | None = None
+        self.has_initial_states: torch.Tensor | None = None
+        self.initial_state_indices: torch.Tensor | None = None
+        self.snapshot_positions: torch.Tensor | None = None
+        self.snapshot_indices: torch.Tensor | None = None
+        self.use_initial_states = False
+        self.num_accepted: torch.Tensor | None = None
+        self.prefill_plan: KdaPrefillPlan | None = None
+
     @property
     def query_start_loc_long(self) -> torch.Tensor | None:
         """`query_start_loc` in int64, for kernels that need it."""
@@ -62,16 +72,6 @@ class Mamba2Metadata:
         if rows.num_accepted is not None and attn_metadata.num_generations:
             counts = rows.num_accepted
             self.num_accepted = attn_metadata.stage("num_accepted", counts, self.max_batch_size)
-
-    def _clear(self) -> None:
-        self.query_start_loc: torch.Tensor | None = None
-        self.has_initial_states: torch.Tensor | None = None
-        self.initial_state_indices: torch.Tensor | None = None
-        self.snapshot_positions: torch.Tensor | None = None
-        self.snapshot_indices: torch.Tensor | None = None
-        self.use_initial_states = False
-        self.num_accepted: torch.Tensor | None = None
-        self.prefill_plan: KdaPrefillPlan | None = None
 
     @staticmethod
     def _reset_fresh_generations(

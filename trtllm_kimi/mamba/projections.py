@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from trtllm_kimi.mamba.mixer import PITCH_MULTIPLE, Projected, zero_parameter
-from trtllm_kimi.ops.fp8_linear import fp8_linear, quantize_rows
+from trtllm_kimi.ops.fp8_linear import fp8_linear, fp8_refusal, quantize_rows
 from trtllm_kimi.sharding import load_shard
 
 Strategy = Literal["merged_low_rank", "composed"]
@@ -61,6 +61,8 @@ class KdaProjections(nn.Module):
                 f"fp8_qkv needs hidden_size ({hidden_size}) and head_dim ({head_dim}) "
                 "to be multiples of 16"
             )
+        if config.fp8_qkv and (reason := fp8_refusal(torch.device(device or "cpu"))):
+            raise ValueError(f"fp8_qkv cannot run on {device}: {reason}")
         self.config = config
         self._heads = (num_heads, head_dim)
         self._composed = composed = config.strategy == "composed"

@@ -35,7 +35,7 @@ def _classify_tokens(
     num_slots: tl.tensor,
     first: tl.tensor,
     TOKENS: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Return two bit sets over a block's tokens: in a real sequence, and among its first three."""
     real = tl.zeros((32,), tl.int64)
     leading = tl.zeros((32,), tl.int64)

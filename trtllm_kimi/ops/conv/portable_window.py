@@ -10,7 +10,7 @@ HISTORY = tl.constexpr(3)
 
 
 @triton.jit
-def load_taps(weight_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tuple:
+def load_taps(weight_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Read rows of the [C, 4] weight, each in one access."""
     offsets = channels[:, None] * 4 + tl.arange(0, 4)[None, :]
     weight = tl.load(weight_ptr + offsets, mask[:, None], other=0.0).to(tl.float32)
@@ -21,7 +21,7 @@ def load_taps(weight_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tu
 
 
 @triton.jit
-def load_window(row_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tuple:
+def load_window(row_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Read channels of one slot's [C, 3] window; masked channels read as zeros."""
     ptrs = row_ptr + channels * HISTORY
     return (
@@ -32,7 +32,9 @@ def load_window(row_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tup
 
 
 @triton.jit
-def store_window(row_ptr: tl.tensor, channels: tl.tensor, window: tuple, mask: tl.tensor) -> None:
+def store_window(
+    row_ptr: tl.tensor, channels: tl.tensor, window: tl.tuple, mask: tl.tensor
+) -> None:
     """Write channels of one slot's window.
 
     Several warps may each have loaded a channel that only one stores, so a barrier must lie
@@ -43,7 +45,7 @@ def store_window(row_ptr: tl.tensor, channels: tl.tensor, window: tuple, mask: t
 
 
 @triton.jit
-def convolve(window: tuple, x: tl.tensor, taps: tuple) -> tuple:
+def convolve(window: tl.tuple, x: tl.tensor, taps: tl.tuple) -> tl.tuple:
     """Return the activated output for input `x`, in fp32, and the window that follows it."""
     total = x.to(tl.float32) * taps[HISTORY]
     for age in tl.static_range(HISTORY):
@@ -53,11 +55,11 @@ def convolve(window: tuple, x: tl.tensor, taps: tuple) -> tuple:
 
 @triton.jit
 def load_tokens(
-    x: tuple, first: tl.tensor, limit: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
-) -> tuple:
+    x: tl.tuple, first: tl.tensor, limit: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
     """Read COUNT consecutive tokens; those outside 0..limit-1 read as zeros."""
     ptrs, stride = x
-    rows = ()
+    rows: tl.tuple = ()
     for i in tl.static_range(COUNT):
         token = first + i
         inside = mask & ((token >= 0) & (token < limit))
@@ -66,7 +68,7 @@ def load_tokens(
 
 
 @triton.jit
-def window_after(x: tuple, initial: tuple, position: tl.tensor, mask: tl.tensor) -> tuple:
+def window_after(x: tl.tuple, initial: tl.tuple, position: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """Return the window after `position` tokens of a sequence that starts at `x`."""
     w0, w1, w2 = load_tokens(x, position - HISTORY, position, mask, HISTORY)
     w0 = tl.where(position == 2, initial[2], w0)

@@ -25,14 +25,13 @@ def fp8_linear(x: torch.Tensor, weight: torch.Tensor, weight_scales: torch.Tenso
     """
     values, scales = quantize_rows(x)
     scales, weight_scales = scales[:, None], weight_scales[None, :]
-    if x.is_cuda and fp8_refusal(x.device) is None:
+    if x.is_cuda:
         result = torch._scaled_mm(values, weight.T, scales, weight_scales, out_dtype=torch.bfloat16)
     else:
         result = values.float() @ weight.float().T * scales * weight_scales
     return result.to(x.dtype)
 
 
-@torch.compiler.assume_constant_result
 def fp8_refusal(device: torch.device) -> str | None:
     """Say why this GPU has no FP8 arithmetic."""
     major, minor = version = capability(device)

@@ -24,7 +24,7 @@ from trtllm_kimi.ops.norm.portable import gated_norm
 
 
 @triton.jit
-def _load_conv(step: StepArguments, slot: tl.tensor, channels: tl.tensor) -> tuple:
+def _load_conv(step: StepArguments, slot: tl.tensor, channels: tl.tensor) -> tl.tuple:
     everywhere = channels >= 0
     window = load_window(row_ptr(step.conv, slot), channels, everywhere)
     return window, load_taps(step.conv_weight, channels, everywhere)
@@ -96,7 +96,8 @@ def _kda_decode_kernel(
             if step.conv is not None:
                 q, q_window = convolve(q_window, q, q_taps)
                 k, k_window = convolve(k_window, k, k_taps)
-            q, k = prepare_keys(q, k, step.scale, upcoming, L2_NORM)
+            q, k = prepare_keys(q, k, step.scale, L2_NORM)
+            q, k = fold(q, upcoming), fold(k, upcoming)
         if step.conv is not None:
             v, v_window = convolve(v_window, v, v_taps)
             tl.debug_barrier()

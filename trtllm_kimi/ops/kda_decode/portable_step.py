@@ -1,6 +1,6 @@
 """One token of the recurrence as device code, and the kernel arguments that go with it.
 
-A state tile is `[FOLD, rows, K / FOLD]`: the key axis is folded so that part of each dot product
+A state tile is `[rows, FOLD, K / FOLD]`: the key axis is folded so that part of each dot product
 stays inside a thread, and fewer shuffles finish it. Key-sized vectors are folded to match.
 """
 
@@ -64,22 +64,22 @@ UNSPECIALISED = ["g_ptr", "g_stride", "beta_ptr", "beta_stride", "slots_ptr", "n
 
 
 @triton.jit
-def row_ptr(rows: tuple, row: tl.tensor) -> tl.tensor:
+def row_ptr(rows: tl.tuple, row: tl.tensor) -> tl.tensor:
     """Return the address of a row, computed in 64 bits."""
-    return rows[0] + row.to(tl.int64) * rows[1]
+    return rows[0] + tl.cast(row, tl.int64) * rows[1]
 
 
 @triton.jit
 def tile_offsets(ROWS: tl.constexpr, K: tl.constexpr, FOLD: tl.constexpr) -> tl.tensor:
     """Return a state tile's offsets from its first row."""
-    keys = tl.arange(0, FOLD)[:, None, None] * (K // FOLD) + tl.arange(0, K // FOLD)[None, None, :]
-    return tl.arange(0, ROWS)[None, :, None] * K + keys
+    keys = tl.arange(0, FOLD)[None, :, None] * (K // FOLD) + tl.arange(0, K // FOLD)[None, None, :]
+    return tl.arange(0, ROWS)[:, None, None] * K + keys
 
 
 @triton.jit
 def fold(vector: tl.tensor, state: tl.tensor) -> tl.tensor:
     """Shape a `[K]` vector to broadcast against a state tile."""
-    return tl.reshape(vector, (state.shape[0], state.shape[2]))[:, None, :]
+    return tl.reshape(vector, (state.shape[1], state.shape[2]))[None, :, :]
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def gate_channels(head: tl.tensor, K: tl.constexpr, PER_HEAD: tl.constexpr) -> t
 
 
 @triton.jit
-def load_gate_parameters(step: StepArguments, head: tl.tensor, channels: tl.tensor) -> tuple:
+def load_gate_parameters(step: StepArguments, head: tl.tensor, channels: tl.tensor) -> tl.tuple:
     """Return a head's `A_log` and `dt_bias`; zeros stand in for absent ones."""
     A_log = 0.0 if step.A_log is None else tl.load(step.A_log + head).to(tl.float32)
     bias = 0.0 if step.dt_bias is None else tl.load(step.dt_bias + channels).to(tl.float32)
@@ -97,7 +97,7 @@ def load_gate_parameters(step: StepArguments, head: tl.tensor, channels: tl.tens
 
 
 @triton.jit
-def decay_of(step: StepArguments, g: tl.tensor, parameters: tuple) -> tl.tensor:
+def decay_of(step: StepArguments, g: tl.tensor, parameters: tl.tuple) -> tl.tensor:
     """Return the factor that the state is multiplied by, in float32."""
     g = g.to(tl.float32)
     if step.A_log is not None:
@@ -108,14 +108,17 @@ def decay_of(step: StepArguments, g: tl.tensor, parameters: tuple) -> tl.tensor:
 
 
 @triton.jit
-def prepare_keys(
-    q: tl.tensor, k: tl.tensor, scale: tl.tensor, state: tl.tensor, L2_NORM: tl.constexpr
-) -> tuple:
-    """Fold, normalise and scale q and k. Each warp holds them whole once they are folded."""
-    q, k = fold(q.to(tl.float32), state), fold(k.to(tl.float32), state)
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    return a + c, b + d
+
+
+@triton.jit
+def prepare_keys(q: tl.tensor, k: tl.tensor, scale: tl.tensor, L2_NORM: tl.constexpr) -> tl.tuple:
+    """Normalise q and k, and scale q."""
+    q, k = q.to(tl.float32), k.to(tl.float32)
     if L2_NORM:
-        scale *= inverse_norm(dot_keys(q, q))[None, :, None]
-        k *= inverse_norm(dot_keys(k, k))[None, :, None]
+        q_squares, k_squares = tl.reduce((q * q, k * k), 0, _add_pairs)
+        q, k = q * inverse_norm(q_squares), k * inverse_norm(k_squares)
     return q * scale, k
 
 
@@ -129,15 +132,15 @@ def prepare_beta(beta: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot_keys(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Contract the folded key axis, leaving `[rows]`."""
-    return tl.sum(tl.sum(a * b, 0), 1)
+    return tl.sum(tl.sum(a * b, 1), 1)
 
 
 @triton.jit
 def delta_rule(
     state: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """Return the new tile, the output, and the update that was added along `k`."""
     state *= decay
     update = beta * (v - dot_keys(state, k))
-    state += update[None, :, None] * k
+    state += update[:, None, None] * k
     return state, dot_keys(state, q), update

@@ -16,8 +16,8 @@ class Tile(NamedTuple):
 def decode_tile(key_size: int, value_size: int, whole_heads: bool) -> Tile:
     """Choose the tile for a kernel that may split heads between programs, or may not."""
     if whole_heads:
-        return Tile(min(value_size, 8192 // key_size), max(1, key_size // 64), 4)
-    return Tile(16, 1, 4)
+        return Tile(min(value_size, 4096 // key_size), max(1, key_size // 64), 4)
+    return Tile(16, 1, 1)
 
 
 def verify_tile(key_size: int, value_size: int) -> Tile:

@@ -28,8 +28,8 @@ from trtllm_kimi.ops.norm.portable import gated_norm
 
 
 @triton.jit
-def _load_token(sources: tuple, offsets: tuple, token: tl.tensor) -> tuple:
-    loaded = ()
+def _load_token(sources: tl.tuple, offsets: tl.tuple, token: tl.tensor) -> tl.tuple:
+    loaded: tl.tuple = ()
     for i in tl.static_range(len(sources)):
         loaded = loaded + (tl.load(row_ptr(sources[i], token) + offsets[i]),)  # noqa: RUF005
     return loaded
@@ -52,8 +52,8 @@ def _kda_verify_kernel(
     L2_NORM: tl.constexpr,
     BETA_SIGMOID: tl.constexpr,
     SILU_GATE: tl.constexpr,
-    steps: tuple,
-    conv_inputs: tuple,
+    steps: tl.tuple,
+    conv_inputs: tl.tuple,
     accepted_ptr: tl.tensor,
     count: tl.tensor,
     CAPACITY: tl.constexpr,
@@ -124,11 +124,13 @@ def _kda_verify_kernel(
                 k, k_window = convolve(k_window, k, k_taps)
                 v, v_window = convolve(v_window, v, v_taps)
             decay = decay_of(step, g, gate_parameters)
-            q, k = prepare_keys(q, k, step.scale, state, L2_NORM)
+            q, k = prepare_keys(q, k, step.scale, L2_NORM)
             beta = prepare_beta(beta, BETA_SIGMOID)
-            state, out, update = delta_rule(state, q, k, v.to(tl.float32), fold(decay, state), beta)
+            state, out, update = delta_rule(
+                state, fold(q, state), fold(k, state), v.to(tl.float32), fold(decay, state), beta
+            )
             tl.store(record_ptr + tl.arange(0, K), decay)
-            tl.store(record_ptr + K + tl.arange(0, K), tl.reshape(k, (K,)))
+            tl.store(record_ptr + K + tl.arange(0, K), k)
             tl.store(record_ptr + 2 * K + rows, update)
             record_ptr += 2 * K + V
             if step.output_gate is not None:

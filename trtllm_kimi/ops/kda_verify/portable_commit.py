@@ -12,7 +12,7 @@ from trtllm_kimi.ops.kda_verify.records import DraftRecords
 @triton.jit
 def _load_record(
     record_ptr: tl.tensor, rows: tl.tensor, exists: tl.tensor, K: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     keys = tl.arange(0, K)
     return (
         tl.load(record_ptr + keys, exists),
@@ -36,7 +36,7 @@ def commit_state(
     for token in range(1, accepted + 1):
         decay, key, update = upcoming
         upcoming = _load_record(record_ptr + token * (2 * K + V), rows, token < accepted, K)
-        state = state * fold(decay, state) + update[None, :, None] * fold(key, state)
+        state = state * fold(decay, state) + update[:, None, None] * fold(key, state)
     if accepted > 0:
         tl.store(tile_ptrs, state)
     return state
@@ -44,13 +44,13 @@ def commit_state(
 
 @triton.jit
 def accepted_window(
-    conv: tuple,
-    conv_inputs: tuple,
+    conv: tl.tuple,
+    conv_inputs: tl.tuple,
     slot: tl.tensor,
     channels: tl.tensor,
     accepted: tl.tensor,
     C: tl.constexpr,
-) -> tuple:
+) -> tl.tuple:
     """Return the window that follows the accepted tokens."""
     window = load_window(row_ptr(conv, slot), channels, channels < C)
     return window_after((row_ptr(conv_inputs, slot) + channels, C), window, accepted, channels < C)
@@ -58,10 +58,10 @@ def accepted_window(
 
 @triton.jit(do_not_specialize=["slots_ptr", "accepted_ptr", "num_slots"])
 def _kda_commit_kernel(
-    state: tuple,
-    steps: tuple,
-    conv: tuple,
-    conv_inputs: tuple,
+    state: tl.tuple,
+    steps: tl.tuple,
+    conv: tl.tuple,
+    conv_inputs: tl.tuple,
     slots_ptr: tl.tensor,
     accepted_ptr: tl.tensor,
     num_slots: tl.tensor,

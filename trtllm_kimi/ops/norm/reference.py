@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-ACTIVATIONS = {"sigmoid": torch.sigmoid, "silu": F.silu}
+ACTIVATIONS = ("sigmoid", "silu")
 
 
 def gated_rms_norm(
@@ -12,4 +12,5 @@ def gated_rms_norm(
     """Return the result unrounded: in float32, or float64 for float64 inputs."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return normed * weight.to(x.dtype) * ACTIVATIONS[activation](gate.to(x.dtype))
+    gate = gate.to(x.dtype)
+    return normed * weight.to(x.dtype) * (F.silu(gate) if activation == "silu" else gate.sigmoid())

@@ -1,0 +1,192 @@
+"""`kda_decode`, bare and fused, against a float64 model."""
+
+import dataclasses
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.generation import BARE, GDN, K3, Form, Layer, int32, probe
+from tests.numerics import relative_error
+from trtllm_kimi.ops.kda_decode import kda_decode
+from trtllm_kimi.ops.tiers import Tier, force_tier
+
+FORMS = {
+    "k3": K3,
+    "bare": BARE,
+    "gdn": GDN,
+    "bare-gdn": dataclasses.replace(GDN, conv=False, norm=False),
+    "conv-only": Form(norm=False),
+    "norm-only": Form(conv=False),
+    "size-256": Form(heads=1, key_heads=1, key_size=256, value_size=256),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_matches_the_model(backend, form):
+    layer, slots = Layer(form, backend), [3, 0]
+    for _ in range(2):
+        tokens = layer.tokens(2)
+        got = kda_decode(**layer.arguments(tokens, slots))
+        expected = [layer.expect(tokens[[row]], slot) for row, slot in enumerate(slots)]
+        layer.assert_output(got, torch.cat(expected))
+    layer.assert_pools()
+
+
+@pytest.mark.parametrize(
+    ("l2_norm", "gate", "sigmoid"), list(itertools.product([False, True], repeat=3))
+)
+def test_each_flag_takes_over_its_part_of_the_preamble(backend, l2_norm, gate, sigmoid):
+    layer = Layer(Form(conv=False, norm=False), dataclasses.replace(backend, dtype=torch.float32))
+    tokens = layer.tokens(1)
+    call = layer.arguments(tokens, [1])
+    if not l2_norm:
+        call |= {name: F.normalize(call[name], dim=-1) for name in "qk"}
+    if not gate:
+        biased = call["g"] + layer.dt_bias.view(2, -1)
+        call["g"] = -5 * torch.sigmoid(layer.A_log.exp()[:, None] * biased)
+    if not sigmoid:
+        call["beta"] = call["beta"].sigmoid()
+    got = kda_decode(
+        **call,
+        use_qk_l2norm_in_kernel=l2_norm,
+        use_gate_in_kernel=gate,
+        use_beta_sigmoid_in_kernel=sigmoid,
+    )
+    layer.assert_output(got, layer.expect(tokens, 1))
+    layer.assert_pools()
+
+
+def test_bf16_pool_costs_one_rounding_a_step(backend):
+    layer = Layer(Form(), backend, slots=1, state_dtype=torch.bfloat16)
+    tokens = layer.tokens(1)
+    layer.assert_output(kda_decode(**layer.arguments(tokens, [0])), layer.expect(tokens, 0))
+    assert relative_error(layer.state, layer.exact_state) < 2**-8
+
+
+@pytest.mark.parametrize("form", [GDN, BARE], ids=["fused", "bare"])
+@pytest.mark.parametrize("slots", [[-1, 3], [0, -1], [5, 4], [-1, 2**32]])
+def test_padding_touches_no_slot_and_gives_zeros(backend, form, slots):
+    layer = Layer(form, backend)
+    state, windows, tokens = layer.state.clone(), layer.windows.clone(), layer.tokens(2)
+    call = layer.arguments(tokens, layer.indices(slots, torch.int64))
+    out = kda_decode(**call, out=torch.full_like(call["v"], math.nan))
+    for row, slot in enumerate(slots):
+        if 0 <= slot < 5:
+            layer.assert_output(out[[row]], layer.expect(tokens[[row]], slot))
+        else:
+            assert not out[row].any()
+    others = [slot for slot in range(5) if slot not in slots]
+    assert torch.equal(layer.state[others], state[others])
+    assert torch.equal(layer.windows[others], windows[others])
+    layer.assert_pools()
+
+
+def test_rows_sharing_a_dummy_slot_leave_the_others_alone(backend):
+    layer = Layer(Form(), backend)
+    layer.state[4] = math.nan
+    tokens = layer.tokens(3)
+    got = kda_decode(**layer.arguments(tokens, [4, 1, 4]))
+    layer.assert_output(got[[1]], layer.expect(tokens[[1]], 1))
+    assert relative_error(layer.state[:4], layer.exact_state[:4]) < 1e-5
+
+
+def test_empty_batch(backend):
+    layer = Layer(Form(), backend)
+    assert kda_decode(**layer.arguments(layer.tokens(0), [])).shape == (0, 2, 32)
+    layer.assert_pools()
+
+
+@pytest.mark.parametrize(("bound", "expected"), [(-5.0, 0.08208), (None, 0.5)])
+def test_the_bound_selects_a_gate_and_is_not_a_clamp(backend, bound, expected):
+    pool = torch.ones(1, 1, 128, 128, device=backend.device)
+    call = probe(backend, [0], beta=0.0) | {"use_gate_in_kernel": True, "lower_bound": bound}
+    kda_decode(**call, state_pool=pool, state_indices=int32(backend, 0), A_log=pool.new_zeros(1))
+    assert pool[0, 0, 0, 0].item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "steps", [16, pytest.param(4096, marks=pytest.mark.gpu)], ids=["short", "long"]
+)
+def test_slow_channels_forget_unless_the_pool_is_bf16(backend, steps):
+    call = probe(backend, [0], size=32, g=-(2**-14), beta=0.0) | {
+        "state_indices": int32(backend, 0)
+    }
+    for dtype, expected in (torch.float32, math.exp(-steps * 2**-14)), (torch.bfloat16, 1):
+        # The interpreter truncates to bf16, where a GPU rounds.
+        if dtype == torch.bfloat16 and backend.dtype == torch.float16:
+            continue
+        pool = torch.ones(1, 1, 32, 32, dtype=dtype, device=backend.device)
+        for _ in range(steps):
+            kda_decode(**call, state_pool=pool)
+        assert pool[0, 0, 0, 0].item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("conv", [False, True])
+def test_beta_and_slots_need_no_alignment(backend, conv):
+    strided, compact = (Layer(Form(6, 6, conv=conv, norm=conv), backend) for _ in range(2))
+    tokens = strided.tokens(2)
+    call = strided.arguments(tokens, [2, 1])
+    call["beta"] = F.pad(call["beta"], (1, 0))[:, 1:]
+    copies = {name: x.clone() for name, x in call.items() if name in ("q", "k", "v", "g", "beta")}
+    expected = kda_decode(**compact.arguments(tokens, int32(backend, 2, 1)) | copies)
+    assert torch.equal(kda_decode(**call), expected)
+    assert torch.equal(strided.state, compact.state)
+
+
+def test_float64_is_exact(backend):
+    layer = Layer(GDN, dataclasses.replace(backend, dtype=torch.float64), state_dtype=torch.float64)
+    layer.exact_state, layer.exact_windows = layer.state.clone(), layer.windows.clone()
+    tokens = layer.tokens(1)
+    with force_tier(None):
+        got = kda_decode(**layer.arguments(tokens, [2]))
+    assert relative_error(got, layer.expect(tokens, 2)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"), [(Form(width=3), "width 4"), (Form(key_size=48), "head sizes")]
+)
+def test_shapes_without_a_kernel_take_the_reference(backend, form, reason):
+    layer = Layer(form, backend)
+    tokens = layer.tokens(1)
+    with force_tier(Tier.TRITON), pytest.raises(ValueError, match=reason):
+        if backend.tier is Tier.REFERENCE:
+            pytest.skip("the reference refuses nothing")
+        kda_decode(**layer.arguments(tokens, [2]))
+    with force_tier(None):
+        layer.assert_output(kda_decode(**layer.arguments(tokens, [2])), layer.expect(tokens, 2))
+    layer.assert_pools()
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("state_indices", lambda x: x[:1], "state_indices must have shape"),
+        ("state_indices", lambda x: x.float(), "state_indices must have dtype"),
+        ("state_pool", lambda x: x.mT, "state_pool must be contiguous"),
+        ("conv_pool", lambda x: x[:4], "conv_pool has 4 slots"),
+        ("conv_pool", lambda x: x.double(), "conv_pool must have dtype"),
+        ("conv_pool", lambda x: None, "must be given together"),
+        ("conv_weight", lambda x: x[1:], "conv weight must have shape"),
+        ("norm_weight", lambda x: None, "must be given together"),
+        ("output_gate", lambda x: x[:1], "output gate must have shape"),
+        ("gate_activation", lambda x: "tanh", "'sigmoid' or 'silu'"),
+    ],
+)
+def test_bad_arguments_change_nothing(backend, name, spoil, message):
+    layer = Layer(Form(), backend)
+    call = layer.arguments(layer.tokens(2), [0, 1])
+    with pytest.raises(ValueError, match=message):
+        kda_decode(**call | {name: spoil(call[name])})
+    assert torch.equal(layer.state.double(), layer.exact_state)
+    layer.assert_pools()
+
+
+def test_torch_compile_holds_the_op(backend):
+    layer = Layer(Form(), backend)
+    tokens = layer.tokens(1)
+    compiled = torch.compile(kda_decode, fullgraph=True, backend="aot_eager")
+    layer.assert_output(compiled(**layer.arguments(tokens, [2])), layer.expect(tokens, 2))
+    layer.assert_pools()
