@@ -3,6 +3,8 @@
 It prefills a prompt, decodes one more token, and compares that with prefilling them together.
 """
 
+from typing import Any
+
 import torch
 
 # Was: from fla.ops.kda import chunk_kda, fused_recurrent_kda
@@ -16,8 +18,11 @@ def main() -> None:
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     batch, tokens, heads, size = 2, 101, 4, 128
     q, k, v, g = torch.randn(4, batch, tokens, heads, size, device=device, dtype=dtype)
-    inputs = q, k, v, g, torch.randn(batch, tokens, heads, device=device, dtype=dtype)
-    options = {
+    beta = torch.randn(batch, tokens, heads, device=device, dtype=dtype)
+    inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
+    prompt: dict[str, Any] = {name: x[:, :-1] for name, x in inputs.items()}
+    last: dict[str, Any] = {name: x[:, -1:] for name, x in inputs.items()}
+    options: dict[str, Any] = {
         "A_log": torch.zeros(heads, device=device),
         "dt_bias": torch.full((heads * size,), -4.0, device=device),
         "lower_bound": -5.0,
@@ -28,9 +33,9 @@ def main() -> None:
         "state_v_first": True,
     }
 
-    _, state = chunk_kda(*(x[:, :-1] for x in inputs), safe_gate=True, **options)
-    decoded, _ = fused_recurrent_kda(*(x[:, -1:] for x in inputs), initial_state=state, **options)
-    whole, _ = chunk_kda(*inputs, safe_gate=True, **options)
+    _, state = chunk_kda(**prompt, safe_gate=True, **options)
+    decoded, _ = fused_recurrent_kda(**last, initial_state=state, **options)
+    whole, _ = chunk_kda(q, k, v, g, beta, safe_gate=True, **options)
 
     error = (decoded - whole[:, -1:]).norm() / decoded.norm()
     print(f"decode against prefill on {device}, relative error: {error:.1e}")

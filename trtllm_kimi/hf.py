@@ -108,12 +108,12 @@ class _KdaForward(_Forward):
         x = hidden_states.flatten(0, 1)
         qkv = layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
         resumed = cache is not None and cache.has_previous_state[0]
-        pools = self._pools(cache, batch, qkv[0])
+        windows, states = self._pools(cache, batch, qkv[0])
         slots = torch.arange(batch, dtype=torch.int32, device=x.device)
         if resumed and length == 1:
-            out = self._decode(x, qkv, *pools, slots)
+            out = self._decode(x, qkv, windows, states, slots)
         else:
-            out = self._prefill(x, qkv, *pools, slots, resumed)
+            out = self._prefill(x, qkv, windows, states, slots, resumed)
         if cache is not None:
             cache.has_previous_state[0] = True
         return layer.o_proj(out.view(batch, length, -1))
@@ -227,11 +227,13 @@ class _MlaForward(_Forward):
             return self.stock(hidden_states, attention_mask, past_key_values, **kwargs)
         layer, x = self.layer, hidden_states[:, 0]
         latent, shared = layer.kv_a_proj_with_mqa(x)[:, None, None].split(LATENT_DIM, dim=-1)
-        cached = past_key_values.update(layer.kv_a_layernorm(latent), shared, layer.layer_idx)
+        latent, shared = past_key_values.update(
+            layer.kv_a_layernorm(latent), shared, layer.layer_idx
+        )
         up = layer.kv_b_proj.weight.view(layer.num_heads, -1, LATENT_DIM)
         key_up, value_up = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
         q = self._absorbed_query(x, key_up)
-        out = mla_decode(q, *_paged(*cached, attention_mask), bmm1_scale=layer.scaling)
+        out = mla_decode(q, *_paged(latent, shared, attention_mask), bmm1_scale=layer.scaling)
         values = torch.bmm(out.transpose(0, 1), value_up.mT).transpose(0, 1)
         return layer.o_proj(values.reshape(len(x), 1, -1)), None
 

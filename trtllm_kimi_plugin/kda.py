@@ -242,10 +242,10 @@ def _mixers(model: torch.nn.Module) -> list[Any]:
     return mixers
 
 
-def _mix_in(dispatch: object, mixin: type) -> None:
+def _mix_in(dispatch: Any, mixin: type) -> None:
     """Keep the host's instance, and with it the choices for verify and for the other op."""
     if not isinstance(dispatch, mixin):
-        dispatch.__class__ = _combined(mixin, type(dispatch))
+        dispatch.__class__ = _combined(mixin, dispatch.__class__)
 
 
 @functools.cache

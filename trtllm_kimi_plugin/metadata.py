@@ -55,10 +55,10 @@ def metadata_class() -> type:
     return _with_plan(declared)
 
 
-def install(model: torch.nn.Module) -> None:
+def install(model: Any) -> None:
     """Declare our class on the top-level model, which is where the executor looks."""
     # On our subclass, because the host's wrapper may define a read-only property.
-    type(model).mamba_metadata_cls = metadata_class()  # type: ignore[assignment]
+    type(model).mamba_metadata_cls = metadata_class()
 
 
 @functools.cache

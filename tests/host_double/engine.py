@@ -85,9 +85,9 @@ class Engine:
         for row, (slot, start, length) in enumerate(zip(slots, cached, lengths, strict=True)):
             self._append(row, slot, start, start + length)
             self.cached[slot] = 0 if slot == dummy else start + length
-        # The host pads its merged projection to 8 columns.
+        # The rows of the host's merged projection are whole multiples of 16 columns.
         width = config.kda_heads * (5 * 128 + 1)
-        projected = self._randn(sum(lengths), -(-width // 8) * 8).to(config.dtype)[:, :width]
+        projected = self._randn(sum(lengths), -(-width // 16) * 16).to(config.dtype)[:, :width]
         return projected, self._randn(len(generations), config.mla_heads * ROW).bfloat16()
 
     @torch.inference_mode()

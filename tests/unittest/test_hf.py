@@ -6,6 +6,7 @@ import inspect
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.numerics import relative_error
 from trtllm_kimi import hf
@@ -59,6 +60,7 @@ def stepwise_logits(model, ids, cuts, before_step=lambda step: None):
         pytest.param("cuda", torch.bfloat16, 0.05, 0.03, marks=pytest.mark.gpu),
     ],
 )
+@sdpa_kernel(SDPBackend.MATH)  # cuDNN's attention would compile anew for each length.
 def test_golden_logits(shared_dir, device, dtype, row_limit, case_limit):
     folder = shared_dir / "golden" / "kimi-linear-tiny"
     model = stock.KimiLinearForCausalLM.from_pretrained(folder, dtype=dtype).to(device)

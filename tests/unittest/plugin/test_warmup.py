@@ -7,7 +7,8 @@ import os
 import pytest
 import torch
 
-from tests.host_double.engine import Config, Engine
+from tests.host_double.engine import PADDING, Config, Engine
+from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.ops import tiers
 from trtllm_kimi.ops.tiers import Tier, record_tiers
 
@@ -74,17 +75,14 @@ def test_our_kernels_pass_the_check():
 
 
 @pytest.mark.gpu
-def test_nothing_compiles_after_the_first_calls(monkeypatch):
-    import triton
-
+def test_nothing_compiles_after_the_first_calls():
     importlib.import_module("trtllm_kimi_plugin")
-    engine = Engine(dataclasses.replace(ON_GPU, kda_heads=6, mla_heads=6, max_blocks=80))
+    engine = Engine(dataclasses.replace(ON_GPU, kda_heads=6, mla_heads=6, max_blocks=300))
     host_warm_up(engine)
-    compiled = []
-    hook = lambda **call: compiled.append(call["repr"])  # noqa: E731
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
-    engine.step({2: 4999}, (0, 1))
-    engine.step({3: 16, 4: 64, 5: 1}, (0, 1, 2))
-    engine.step({3: 777, 6: 300}, (2,))
-    engine.step({}, (0, 1, 2, 3, 4, 5, 6, None))
+    with record_compilations() as compiled:
+        engine.step({2: 4999}, (0, 1))
+        engine.step({3: 16, 4: 64, 5: 1}, (0, 1, 2))
+        engine.step({3: 777, 6: 300}, (2,))
+        engine.step({0: 16384})
+        engine.step({}, (0, 1, 2, 3, 4, 5, 6, PADDING))
     assert compiled == []

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trtllm_kimi import hf
 from trtllm_kimi.bench import peers
@@ -113,7 +114,15 @@ def _prepare(case: _Case, device: torch.device, switched_on: bool) -> Callable[[
         return lambda: run(prompt, DynamicCache(config=model.config))
     cache = DynamicCache(config=model.config)
     run(prompt, cache)
-    return functools.partial(run, prompt[:, :1].contiguous(), cache)
+    # Spare the stock model cuDNN's attention, which would build a kernel for each new length.
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    token = prompt[:, :1].contiguous()
+
+    def decode() -> torch.Tensor:
+        with sdpa_kernel(backends):
+            return run(token, cache)
+
+    return decode
 
 
 def _milliseconds(step: Callable[[], torch.Tensor]) -> float:
