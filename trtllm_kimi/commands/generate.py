@@ -17,6 +17,7 @@ from trtllm_kimi.executor import (
     SamplingParams,
 )
 from trtllm_kimi.executor.settings import LlmArgs
+from trtllm_kimi.executor.tokenizer import load_tokenizer
 
 
 def _token_ids(text: str) -> list[int]:
@@ -81,6 +82,8 @@ def run(args: argparse.Namespace) -> int:
         settings["speculative_config"] = NGramDecodingConfig(max_draft_len=args.max_draft_len)
     if args.eager:
         settings["cuda_graph_config"] = None
+    if args.model_dir.is_dir() and any(isinstance(prompt, str) for prompt in prompts):
+        load_tokenizer(args.model_dir, bool(args.trust_remote_code))  # Fail before the long load.
 
     for result in LLM(args.model_dir, **settings).generate(prompts, params):
         print(_format(result, args.json))

@@ -101,7 +101,7 @@ class ModelConfig(_Section):
     @field_validator("eos_token_id", mode="before")
     @classmethod
     def _list_end_ids(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, int) else value
+        return () if value is None else value if isinstance(value, list | tuple) else (value,)
 
     @field_validator("quantization_config")
     @classmethod

@@ -208,5 +208,7 @@ def _random_tensor(name: str, shape: tuple[int, ...], generator: torch.Generator
         return 4 * noise - 4
     if name.endswith("norm.weight"):
         return (1 + noise / 8).bfloat16()
+    if name == "lm_head.weight":  # So that greedy output is printable ASCII.
+        noise[: ord(" ")] = noise[ord("~") + 1 :] = 0
     fan_in = 1 if "embed_tokens" in name else shape[-1]
     return noise.mul_(math.sqrt(3 / fan_in)).bfloat16()

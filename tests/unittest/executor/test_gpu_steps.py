@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.serving import make_llm, random_prompt
+from tests.serving import make_llm, random_prompt, with_logits
 from trtllm_kimi import NGramDecodingConfig, SamplingParams
 from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.executor.step import Row, Step
@@ -98,11 +98,14 @@ def test_after_warm_up_nothing_compiles_and_memory_does_not_grow(model_dir, extr
         speculative_config=NGramDecodingConfig() if extras else None,
     )
     held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-    params = SamplingParams(max_tokens=2, temperature=1, seed=0)
     with record_compilations() as compilations:
         for batch_size in (1, 3, 16):
-            for length in range(1, 301, 7 if extras else 1):
-                llm.generate([random_prompt(length, seed) for seed in range(batch_size)], params)
+            for length in range(1, 301, 13 if extras else 1):
+                prompts = [random_prompt(length, seed) for seed in range(batch_size)]
+                llm.generate(prompts, SamplingParams(max_tokens=1))
+        # Mixed steps with every count of contexts and of generations.
+        prompts = [random_prompt(1 + 37 * seed % 400, seed % 5) for seed in range(100)]
+        llm.generate(prompts, [with_logits(1 + i * i % 23, temperature=1) for i in range(100)])
     assert compilations == []
     assert torch.cuda.memory_allocated() <= held
     assert torch.cuda.max_memory_allocated() <= peak

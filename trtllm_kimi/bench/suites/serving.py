@@ -7,6 +7,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from trtllm_kimi.ops.latent import ROW_DIM
 
 _SHARED_PREFIX, _SUFFIX = 8192, 64
 _LONG_PROMPT = 262_144
-_SOAK_REQUESTS, _SOAK_CHECK_EVERY = 5000, 50
+_SOAK_REQUESTS, _SOAK_REQUESTS_A_CALL, _SOAK_CHECK_EVERY = 5000, 250, 50
 _MIB = 2**20
 
 
@@ -127,12 +128,12 @@ def _long_prompt(options: Options) -> list[Row]:
 
 @functools.cache
 def _soak_llm(options: Options) -> LLM:
-    cache = {"enable_block_reuse": True, "max_tokens": 12288, "max_snapshot_bytes": 64 * _MIB}
+    cache = {"enable_block_reuse": True, "max_tokens": 32768, "max_snapshot_bytes": 64 * _MIB}
     return _llm(
         options,
         cache | {"mamba_state_cache_interval": 256},
-        max_batch_size=64,
-        max_num_tokens=2048,
+        max_batch_size=128,
+        max_num_tokens=4096,
         max_seq_len=2048,
         speculative_config=NGramDecodingConfig(),
     )
@@ -145,7 +146,7 @@ def _soak_request(index: int) -> tuple[list[int], SamplingParams]:
     prompt = _tokens(48 * (stem + 1), stem) if draw.random() < 0.5 else []
     prompt += _tokens(round(1024 ** draw.random()), 16 + index)
     return prompt, SamplingParams(
-        max_tokens=draw.randint(1, 32),
+        max_tokens=round(64 ** draw.random()),
         temperature=draw.choice([0, 0, 1]),
         seed=index,
         ignore_eos=True,
@@ -153,29 +154,41 @@ def _soak_request(index: int) -> tuple[list[int], SamplingParams]:
     )
 
 
+def _serve_in_calls(llm: LLM) -> tuple[list[RequestOutput], Counter[str]]:
+    """Serve the soak's requests. Each call drains, and so passes through the smaller graphs."""
+    results: list[RequestOutput] = []
+    counts: Counter[str] = Counter()
+    for first in range(0, _SOAK_REQUESTS, _SOAK_REQUESTS_A_CALL):
+        indices = range(first, first + _SOAK_REQUESTS_A_CALL)
+        prompts, params = zip(*map(_soak_request, indices), strict=True)
+        served = llm.generate(prompts, params)
+        if [len(r.outputs[0].token_ids) for r in served] != [p.max_tokens for p in params]:
+            raise RuntimeError("a request returned the wrong number of tokens")
+        results += served
+        counts.update({f"steps: {path}": count for path, count in llm.stats.steps.items()})
+        counts["drafts verified"] += llm.stats.draft_tokens
+        counts["drafts accepted"] += llm.stats.accepted_draft_tokens
+        counts["steps with a request waiting for pages"] += llm.stats.cache_waits
+        counts["snapshots evicted"] += llm.stats.evicted_snapshots
+    return results, counts
+
+
 def _soak(options: Options) -> list[Row]:
     llm = _soak_llm(options)
-    prompts, params = zip(*map(_soak_request, range(_SOAK_REQUESTS)), strict=True)
     allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
     with record_compilations() as compilations:
         start = time.perf_counter()
-        results = llm.generate(prompts, params)
+        results, counts = _serve_in_calls(llm)
         seconds = time.perf_counter() - start
-    if [len(r.outputs[0].token_ids) for r in results] != [p.max_tokens for p in params]:
-        raise RuntimeError("a request returned the wrong number of tokens")
 
-    stats, sample = llm.stats, results[::_SOAK_CHECK_EVERY]
+    sample = results[::_SOAK_CHECK_EVERY]
     figures = {
         "requests": len(results),
         "seconds": seconds,
-        "prompt tokens": sum(map(len, prompts)),
+        "prompt tokens": sum(len(result.prompt_token_ids) for result in results),
         "prompt tokens reused": sum(result.cached_tokens for result in results),
-        "generated tokens": sum(p.max_tokens for p in params),
-        "drafts verified": stats.draft_tokens,
-        "drafts accepted": stats.accepted_draft_tokens,
-        **{f"steps: {path}": count for path, count in sorted(stats.steps.items())},
-        "steps with a request waiting for pages": stats.cache_waits,
-        "snapshots evicted": stats.evicted_snapshots,
+        "generated tokens": sum(len(result.outputs[0].token_ids) for result in results),
+        **dict(sorted(counts.items())),
         "kernels built after warm-up": len(compilations),
         "growth of allocated memory, MiB": (torch.cuda.memory_allocated() - allocated) / _MIB,
         "growth of reserved memory, MiB": (torch.cuda.memory_reserved() - reserved) / _MIB,
