@@ -26,7 +26,7 @@ def graph_microseconds(calls: Sequence[Callable[[], object]], bytes_moved: int) 
     """Return the median time of a call, from replays of a graph that makes `calls` in turn."""
     wanted = min(max(_BYTES_PER_GRAPH // bytes_moved, 2), _MOST_CALLS_PER_GRAPH)
     sequence = list(calls) * -(-wanted // len(calls))
-    graph = _capture(sequence)
+    graph = capture(sequence)
     graph.replay()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
     marks[0].record()
@@ -60,7 +60,8 @@ def bandwidth(device: torch.device, *, read_only: bool) -> float:
     source, target = data.chunk(2)
     # An elementwise kernel, because `copy_` becomes a memcpy node, which is a fifth slower.
     call = (lambda: read_all(data)) if read_only else (lambda: torch.neg(source, out=target))
-    return data.nbytes / graph_microseconds([call], data.nbytes)
+    # The best of three: a GPU that has been idle is slow at first.
+    return data.nbytes / min(graph_microseconds([call], data.nbytes) for _ in range(3))
 
 
 @functools.cache
@@ -68,7 +69,8 @@ def _capture_stream(device_index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device_index)
 
 
-def _capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+    """Return a graph of `calls`, each of which first runs once eagerly."""
     stream = _capture_stream(torch.cuda.current_device())
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -1,0 +1,77 @@
+"""What importing the package needs and touches, seen from a new interpreter."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PUBLIC_MODULES = ("ops", "mamba", "attention_backend", "executor", "fla", "cli", "bench.command")
+IMPORT_ALL = "import " + ", ".join(f"trtllm_kimi.{module}" for module in PUBLIC_MODULES)
+
+
+def run_python(code):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_cpu_demo_runs_without_triton_and_cuda_python():
+    output = run_python(f"""
+import sys
+sys.modules.update(triton=None, cuda=None, transformers=None, matplotlib=None)
+{IMPORT_ALL}
+sys.exit(trtllm_kimi.cli.main(["demo", "--device", "cpu"]))
+""")
+    assert "reference" in output
+    assert "within the limit" in output
+
+
+def test_import_leaves_cuda_the_environment_and_logging_alone():
+    output = run_python(f"""
+import logging, os, sys, torch
+before = dict(os.environ), list(logging.root.handlers), set(sys.modules)
+{IMPORT_ALL}
+print(os.environ == before[0], logging.root.handlers == before[1], torch.cuda.is_initialized())
+print(*{{name.partition(".")[0] for name in sys.modules.keys() - before[2]}})
+""")
+    state, imported = output.splitlines()
+    assert state == "True True False"
+    assert not {"triton", "cuda", "tensorrt_llm", "transformers"} & set(imported.split())
+
+
+@pytest.mark.parametrize(
+    ("package", "above_it"),
+    [
+        ("trtllm_kimi/ops", "mamba attention_backend model executor bench"),
+        ("trtllm_kimi/mamba", "model executor bench"),
+        ("trtllm_kimi/attention_backend", "model executor bench"),
+        ("trtllm_kimi/model", "executor bench"),
+        ("trtllm_kimi_plugin", "executor"),
+    ],
+)
+def test_imports_run_one_way(package, above_it):
+    paths = list((ROOT / package).rglob("*.py"))
+    assert paths
+    for path in paths:
+        source = path.read_text(encoding="utf-8")
+        for name in above_it.split():
+            assert f"from trtllm_kimi.{name}" not in source, path
+            assert f"import trtllm_kimi.{name}" not in source, path
+
+
+def test_documented_public_surface_is_what_the_modules_export():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(trtllm_kimi[\w.]*)` \| (.*) \|$", page, re.MULTILINE)
+    assert rows
+    for name, names in rows:
+        module = importlib.import_module(name)
+        assert re.findall(r"\w+", names) == module.__all__
+        assert all(hasattr(module, each) for each in module.__all__)
