@@ -12,6 +12,7 @@ from tests.numerics import relative_error
 from trtllm_kimi import hf
 from trtllm_kimi.ops.tiers import Tier, record_tiers, warn_once
 
+transformers = pytest.importorskip("transformers")
 stock = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
 
 OPS = {"kda_prefill", "kda_decode", "mla_decode"}
@@ -159,3 +160,16 @@ def test_other_models_are_refused_untouched(make_model, message):
     with pytest.raises(ValueError, match=message):
         hf.enable(model)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@torch.no_grad()
+def test_a_decode_step_on_a_static_cache_compiles_as_one_graph():
+    """On a GPU, `generate` compiles that step by itself."""
+    model = small_model()
+    expected = stepwise_logits(model, PROMPTS, [])[:, -2:]
+    hf.enable(model)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    model(PROMPTS[:, :-2], past_key_values=cache)
+    step = torch.compile(model, backend="aot_eager", fullgraph=True)
+    logits = [step(token, past_key_values=cache).logits for token in PROMPTS[:, -2:].split(1, 1)]
+    assert relative_error(torch.cat(logits, dim=1), expected) < 1e-4
