@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from trtllm_kimi.executor.request import Request, keep_logits
 from trtllm_kimi.executor.resources import ResourceManager
 from trtllm_kimi.executor.runner import ModelRunner
@@ -41,6 +43,8 @@ class Engine:
 
     def _reset(self) -> None:
         """Free every slot and page. Their contents may stay: a new request reads none of them."""
+        if self.args.device.type == "cuda":  # A layer cut short may not have joined its streams.
+            torch.cuda.synchronize(self.args.device)
         slots, pages = self.runner.recurrent_cache, self.runner.latent_cache
         self.resources = ResourceManager(self.args, slots, pages)
         self._is_interrupted = False

@@ -127,7 +127,12 @@ class LLM:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         device = self.args.device
-        with torch.no_grad(), torch.cuda.device(device if device.type == "cuda" else -1):
+        # Pools made in a caller's inference mode could not be written outside it.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
             yield
 
     def _make_request(self, prompt: Any, params: SamplingParams) -> Request:

@@ -38,17 +38,18 @@ def size_caches(args: LlmArgs, meta_model: KimiForCausalLM) -> CacheSizes:
     )
     slot_bytes = len(config.kda_layers) * _state_shape(config).bytes_per_slot(**_state_format(args))
     slots = args.max_running + _count_snapshots(args, slot_bytes)
+    full_batch = args.max_running * -(-args.max_cached_len // page_size)
 
     tensors = itertools.chain(meta_model.parameters(), meta_model.buffers())
     needs = {
         "weights": sum(tensor.nbytes for tensor in tensors),
         "recurrent states": (slots + 1) * slot_bytes,  # One more for padding rows.
         "a step's activations": args.max_num_tokens * _widest_row(config) * _ACTIVATION_BYTES,
+        "page table": full_batch * torch.int32.itemsize,
     }
     available = _available_bytes(args.device)
     if cache.max_tokens is None:
         spare = (available - sum(needs.values())) * cache.free_gpu_memory_fraction
-        full_batch = args.max_running * -(-args.max_cached_len // page_size)
         pages = max(1, min(full_batch, int(spare // max(page_bytes, 1))))
     else:
         pages = -(-cache.max_tokens // page_size)

@@ -13,6 +13,7 @@ from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.executor.step import Row, Step
 from trtllm_kimi.mamba import RecurrentRows, RecurrentStateCache
 from trtllm_kimi.model.decoder import KimiForCausalLM
+from trtllm_kimi.ops.tiers import Tier, record_tiers, warn_once
 
 
 class ModelRunner:
@@ -64,10 +65,14 @@ class ModelRunner:
         """Capture every generation shape, on padding rows, which change no request's data."""
         if not (shapes := graph_shapes(self._args)):
             return
-        graphs = GenerationGraphs(shapes, self.model.config.vocab_size, self._args)
         # All run eagerly first, so that no workspace grows after a graph has taken its address.
-        for shape in shapes:
-            self.run(Step([], self.padding(*shape)))
+        with record_tiers() as tiers:
+            for shape in shapes:
+                self.run(Step([], self.padding(*shape)))
+        if references := [op for op in tiers if Tier.REFERENCE in tiers[op]]:
+            warn_once(f"no CUDA graphs: the reference of {references[0]} cannot be captured")
+            return
+        graphs = GenerationGraphs(shapes, self.model.config.vocab_size, self._args)
         for shape in reversed(shapes):
             input_ids = self._prepare(Step([], self.padding(*shape)))
             graphs.capture(shape, functools.partial(self.model, input_ids, self.metadata))

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.serving import (
     DEVICES,
@@ -18,6 +19,7 @@ from tests.serving import (
     with_logits,
 )
 from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams
+from trtllm_kimi.executor.cross_check import solo_errors
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,35 @@ def test_requests_wait_for_pages_and_none_is_lost(model_dir, device):
     assert llm.stats.cache_waits > 0
     assert [result.prompt_token_ids for result in results] == prompts
     assert_nothing_leaked(llm._engine)
+    assert_matches_solo_runs(llm, results)
+
+
+@pytest.mark.gpu
+def test_float32_on_the_gpu_matches_the_cpu(llm, model_dir):
+    prompt, params = random_prompt(20), with_logits(4)
+    on_gpu = make_llm(model_dir, "cuda", dtype="float32").generate(prompt, params)
+    assert solo_errors(llm, on_gpu).max() < 1e-4
+
+
+@pytest.mark.parametrize("layer", [0, 3], ids=["KDA", "MLA"])
+def test_a_model_may_have_one_kind_of_layer(model_copy, layer):
+    config = json.loads((model_copy / "config.json").read_text())
+    text_config = config["text_config"]
+    text_config |= {"num_hidden_layers": 1, "first_k_dense_replace": int(layer == 0)}
+    kinds = ["kda_layers", "full_attn_layers"]
+    text_config["linear_attn_config"] |= dict(
+        zip(kinds, [[], [1]] if layer else [[1], []], strict=True)
+    )
+    (model_copy / "config.json").write_text(json.dumps(config))
+    kept = {
+        name.replace(f"layers.{layer}.", "layers.0."): tensor.clone()
+        for name, tensor in load_file(model_copy / "model.safetensors").items()
+        if "layers." not in name or f"layers.{layer}." in name
+    }
+    save_file(kept, model_copy / "model.safetensors")
+    llm = make_llm(model_copy, cache={"enable_block_reuse": True}, speculative_config={})
+    results = [llm.generate(random_prompt(18), with_logits(3)) for _ in range(2)]
+    assert results[1].cached_tokens == 16
     assert_matches_solo_runs(llm, results)
 
 
@@ -162,6 +193,7 @@ def test_senseless_fields_are_refused(owner, fields, message):
         ({"device": "cuda:99"}, "cuda:99 was asked for"),
         ({"dtype": torch.float16}, "'bfloat16' or 'float32'"),
         ({"max_batch_size": 0}, "max_batch_size"),
+        ({"max_seq_len": 10**14}, r"page table [\d,.]+ GB.* available"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
         ({"max_num_tokens": 3, "speculative_config": {}}, "must exceed max_draft_len"),
         ({"kv_cache_config": {"max_tokens": 10**12}}, r"latent pages [\d,.]+ GB\), but .* has"),
