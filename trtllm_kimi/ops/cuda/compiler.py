@@ -14,6 +14,7 @@ _FLAGS = (
     "--std=c++20",
     "--device-as-default-execution-space",
     "--generate-line-info",
+    "--no-cache",  # the driver's own cache would return an empty log
     "--ptxas-options=-v",
 )
 _DIGEST_BYTES = hashlib.sha256().digest_size

@@ -7,6 +7,7 @@ import torch
 from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROW_DIM, check_cache, triton_refusal
 from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.mla_decode import hopper
 from trtllm_kimi.ops.mla_decode.call import MlaDecodeCall, workspace_size
 from trtllm_kimi.ops.mla_decode.reference import mla_decode_reference
 from trtllm_kimi.ops.tiers import Tier, select_tier
@@ -122,8 +123,14 @@ def _mla_decode(
     bmm2 = bmm2_value if bmm2_tensor is None else bmm2_tensor
     workspace = _own_or_check(workspace, q.device)
     call = MlaDecodeCall(q, kv_cache, block_table, seq_lens, bmm1, bmm2, out, workspace)
-    tier = select_tier("mla_decode", q.device, {Tier.TRITON: lambda: triton_refusal(kv_cache)})
-    if tier is Tier.TRITON:
+    refusals = {
+        Tier.HOPPER: lambda: hopper.refusal(call),
+        Tier.TRITON: lambda: triton_refusal(kv_cache),
+    }
+    tier = select_tier("mla_decode", q.device, refusals)
+    if tier is Tier.HOPPER:
+        hopper.run(call)
+    elif tier is Tier.TRITON:
         from trtllm_kimi.ops.mla_decode import portable
 
         portable.run(call)

@@ -1,0 +1,146 @@
+"""Chooses a variant of kernels.cu and launches it. layout.cuh defines the terms used here."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from trtllm_kimi.ops.cuda import Kernel, tensor_map
+from trtllm_kimi.ops.latent import FP8, ROW_DIM
+from trtllm_kimi.ops.mla_decode.call import WORKSPACE_BYTES_PER_SM, MlaDecodeCall
+from trtllm_kimi.ops.tiers import multiprocessor_count
+
+_SOURCE = Path(__file__).with_name("kernels.cu")
+_CALL = "PPPPq Pf4x Pf4x 6i"  # struct Call
+_CHUNK = 64
+_MAX_BLOCK_ROWS = 48  # more accumulators would not fit beside the queries in an SM's registers
+_MERGE_BLOCK_ROWS = 24  # six vectors a thread
+_SLOT_ALIGNMENT = 128
+EXPERIMENT: dict[str, int] = {}
+
+
+class Variant(NamedTuple):
+    """What a build of the kernels is specialised on."""
+
+    fp8: bool
+    rows: int  # of a block
+    cluster: int
+
+    @property
+    def tile(self) -> int:
+        """The tokens of a stage."""
+        return 64 if self.fp8 else 32
+
+
+@functools.cache
+def choose_variant(fp8: bool, request_rows: int) -> tuple[Variant, int]:
+    """Return the variant for requests of this many rows, and the items that each becomes."""
+    cluster = 1 if request_rows <= _MAX_BLOCK_ROWS else 2
+    items = -(-request_rows // (cluster * _MAX_BLOCK_ROWS))
+    rows = -(-request_rows // (items * cluster * 16)) * 16
+    return Variant(fp8, rows, cluster), items
+
+
+@functools.cache
+def kernels(variant: Variant) -> tuple[Kernel, Kernel]:
+    """Return a variant's attention and merge kernels."""
+    stage_bytes = 64 * ROW_DIM + variant.rows * (2 * variant.tile + 8)
+    shared_bytes = 5 * stage_bytes + 256
+    defines = {
+        "FP8": variant.fp8,
+        "ROWS": variant.rows,
+        "CLUSTER": variant.cluster,
+        "SHARED_BYTES": shared_bytes,
+        "WORKSPACE_BYTES_PER_BLOCK": WORKSPACE_BYTES_PER_SM - _SLOT_ALIGNMENT,
+        **EXPERIMENT,
+    }
+    params = "128s128s" + _CALL
+    return (
+        Kernel(_SOURCE, "mla_attend", params, 512, shared_bytes, defines, variant.cluster, True),
+        Kernel(_SOURCE, "mla_merge", _CALL, 256, defines=defines, overlap=True),
+    )
+
+
+def refusal(call: MlaDecodeCall) -> str | None:
+    """Say why these kernels cannot take the call, or return None."""
+    q, cache = call.q, call.kv_cache
+    if cache.dtype not in (FP8, torch.bfloat16) or call.out.dtype != torch.bfloat16:
+        return f"it needs an E4M3 or bf16 cache and bf16 out, got {cache.dtype}, {call.out.dtype}"
+    if (q.data_ptr() | cache.data_ptr() | cache.stride(0) * cache.element_size()) % 16:
+        return "it needs q and the cache's pages to be 16-byte aligned"
+    if call.out.data_ptr() % 4:
+        return "it needs out to be 4-byte aligned"
+    batch, queries, heads, _ = q.shape
+    variant, items = choose_variant(cache.dtype == FP8, queries * heads)
+    capacity = call.block_table.shape[1] * cache.shape[1]
+    if max(capacity, batch * items * (capacity // variant.tile + 4)) >= 2**30:
+        return "the block table is too large for its 32-bit tile counts"
+    attend, merge = kernels(variant)
+    return attend.refusal(q.device) or merge.refusal(q.device)
+
+
+def run(call: MlaDecodeCall) -> None:
+    """Launch both kernels."""
+    q, cache, table = call.q, call.kv_cache, call.block_table
+    batch, queries, heads, _ = q.shape
+    device, page_size = q.device, cache.shape[1]
+    variant, items = choose_variant(cache.dtype == FP8, queries * heads)
+    fields = (
+        table.data_ptr(),
+        call.seq_lens.data_ptr(),
+        call.out.data_ptr(),
+        -(-call.workspace.data_ptr() // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
+        table.stride(0),
+        *_scale_fields(call.bmm1_scale),
+        *_scale_fields(call.bmm2_scale),
+        batch * items,
+        items,
+        queries,
+        heads,
+        page_size.bit_length() - 1,
+        table.shape[1] * page_size,
+    )
+    attend, merge = kernels(variant)
+    workers = _worker_count(variant, device)
+    maps = _cache_map(cache, variant), _query_map(q, variant)
+    attend.launch(device, (workers * variant.cluster, 1, 1), *maps, *fields)
+    merge_blocks = -(-variant.rows * variant.cluster // _MERGE_BLOCK_ROWS)
+    merge.launch(device, (2 * workers, merge_blocks, 1), *fields)
+
+
+@functools.cache
+def _worker_count(variant: Variant, device: torch.device) -> int:
+    attend, _ = kernels(variant)
+    return min(attend.resident_blocks(device), multiprocessor_count(device)) // variant.cluster
+
+
+def _scale_fields(scale: float | torch.Tensor) -> tuple[int, float]:
+    return (scale.data_ptr(), 0.0) if isinstance(scale, torch.Tensor) else (0, scale)
+
+
+def _cache_map(cache: torch.Tensor, variant: Variant) -> bytes:
+    """View the pool as [pages][groups][chunks][8 tokens][64 values]."""
+    pages, page_size, _ = cache.shape
+    group = (_CHUNK, 8, ROW_DIM // _CHUNK)
+    return tensor_map(
+        cache,
+        (*group, page_size // 8, pages),
+        (ROW_DIM, _CHUNK, 8 * ROW_DIM, cache.stride(0)),
+        (*group, min(page_size, variant.tile // variant.cluster) // 8, 1),
+        swizzle=_CHUNK * cache.element_size(),
+        l2_promotion=EXPERIMENT.get("X_PROMOTION", 128),
+    )
+
+
+def _query_map(q: torch.Tensor, variant: Variant) -> bytes:
+    """View the queries as [requests][chunks][rows][64 values]; rows past a request's are zero."""
+    batch, queries, heads, _ = q.shape
+    rows, chunks = queries * heads, ROW_DIM // _CHUNK
+    return tensor_map(
+        q,
+        (_CHUNK, rows, chunks, batch),
+        (ROW_DIM, _CHUNK, rows * ROW_DIM),
+        (_CHUNK, min(variant.rows, variant.tile), chunks, 1),
+        swizzle=_CHUNK * q.element_size(),
+    )
