@@ -155,8 +155,8 @@ class _KdaForward(_Forward):
         return {
             "g": self._heads(forget.f_b_proj(forget.f_a_proj(x))),
             "beta": self.layer.b_proj(x),
-            "A_log": forget.A_log.flatten(),
-            "dt_bias": forget.dt_bias,
+            "A_log": forget.A_log.flatten().float(),
+            "dt_bias": forget.dt_bias.float(),
         }
 
     def _output_gate(self, x: torch.Tensor) -> torch.Tensor:
@@ -170,15 +170,16 @@ class _KdaForward(_Forward):
         states: torch.Tensor,
         slots: torch.Tensor,
     ) -> torch.Tensor:
+        # The tuned kernel reads its four parameters in float32.
         return kda_decode(
             *map(self._heads, qkv),
             **self._gates(x),
             state_pool=states,
             state_indices=slots,
-            conv_weight=self.layer.conv1d.weight[:, 0],
+            conv_weight=self.layer.conv1d.weight[:, 0].float(),
             conv_pool=windows,
             output_gate=self._output_gate(x),
-            norm_weight=self.layer.o_norm.weight,
+            norm_weight=self.layer.o_norm.weight.float(),
             norm_eps=self.layer.o_norm.variance_epsilon,
         )
 

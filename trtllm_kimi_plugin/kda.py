@@ -148,8 +148,8 @@ def _batch_rows(rows: int, device: torch.device) -> torch.Tensor:
 
 
 def _packed(weights: Sections) -> torch.Tensor:
-    """Three `[W, D]` into one `[3D, W]`."""
-    return torch.cat(weights, dim=1).t().contiguous()
+    """Three `[W, D]` into one `[3D, W]`, in the float32 that the tuned kernel reads."""
+    return torch.cat(weights, dim=1).float().t().contiguous()
 
 
 def _joined(windows: Sections) -> torch.Tensor | None:

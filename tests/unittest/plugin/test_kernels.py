@@ -10,7 +10,7 @@ from tests.host_double import NEWER, OLDER
 from tests.host_double.cache import KVCacheManager, KVCacheManagerV2
 from tests.host_double.engine import PADDING, Config, Engine
 from tests.numerics import relative_error
-from trtllm_kimi.ops.tiers import Tier, force_tier, record_tiers
+from trtllm_kimi.ops.tiers import Tier, capability, force_tier, record_tiers
 
 # Request 0's prompt is cut across steps; one context ahead of the generations leaves their slots
 # and lengths off 16-byte alignment; two padding rows share the dummy slot.
@@ -58,6 +58,9 @@ def run_steps(plain, ours, steps=STEPS):
             assert_same_step(plain, ours, got, expected, generations.count(PADDING))
     if ours.config.device == "cuda":
         assert all(Tier.REFERENCE not in tiers for tiers in taken.values())
+        # The host's usual layouts must not cost us the tuned kernels.
+        if capability(torch.device("cuda")) == (9, 0) and ours.config.indexed_decode:
+            assert all(tiers == {Tier.HOPPER} for tiers in taken.values()), taken
     return set(taken)
 
 

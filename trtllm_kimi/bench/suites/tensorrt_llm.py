@@ -40,7 +40,7 @@ def benchmarks() -> list[Benchmark]:
             "kda-decode",
             "TRTLLM_KIMI_KDA_DECODE",
             [step_case(StepShape(heads, batch)) for heads in _HEADS for batch in (1, 32)],
-            [OURS, Contender(_HOST, _host_decode)],
+            [*OURS, Contender(_HOST, _host_decode)],
             tolerance=0.02,
             ratios=ratios,
         ),
