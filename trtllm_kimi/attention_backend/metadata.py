@@ -160,7 +160,10 @@ class AttentionMetadata:
         owner = np.repeat(np.arange(len(new)), new)
         position = np.arange(len(owner)) + (kv_lens - np.cumsum(new))[owner]  # Padding: negative.
         block, offset = np.divmod(position.clip(0), cache.tokens_per_block)
-        rows = np.where(position < 0, -1, table[owner, block] * cache.tokens_per_block + offset)
+        page = table[owner, block]
+        if len(stray := page[(position >= 0) & ((page < 0) | (page >= cache.capacity))]):
+            raise ValueError(f"page {stray[0]} is not among the cache's {cache.capacity}")
+        rows = np.where(position < 0, -1, page * cache.tokens_per_block + offset)
         self.cache_rows = self.stage("cache_rows", rows, self.max_num_tokens)
         self.kv_lens_cuda_runtime = self.stage("kv_lens", kv_lens, self.max_num_requests)
 

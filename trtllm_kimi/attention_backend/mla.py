@@ -175,12 +175,13 @@ class MLA(nn.Module):
         out: torch.Tensor,
         metadata: AttentionMetadata,
     ) -> None:
-        mixed_rows = q.new_empty(len(q), self.num_heads, LATENT_DIM)
-        args = AttentionForwardArgs(mixed_rows.flatten(1), AttentionInputType.generation_only)
+        output = q.new_empty(len(q), self.num_heads * LATENT_DIM)
+        args = AttentionForwardArgs(output, AttentionInputType.generation_only)
         if quantized is not None:
             args.quant_q_buffer = quantized
             args.mla_bmm1_scale, args.mla_bmm2_scale = self._scales_on(q.device).split([2, 1])
         self._run_fmha(q.flatten(1), metadata, args)
+        mixed_rows = args.output.view(len(q), self.num_heads, LATENT_DIM)
         to_values = self.kv_b_proj[:, self.config.qk_nope_head_dim :].mT
         _multiply_by_head(mixed_rows, to_values, out.unflatten(1, (self.num_heads, -1)))
 

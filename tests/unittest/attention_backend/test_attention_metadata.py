@@ -52,6 +52,7 @@ def test_arrays_of_one_step_show_the_next(metadata):
         ([1], [16], 0, [[0]], "row 0 would reach 17 tokens, but its pages hold 16"),
         ([1], [48], 0, [[0, 1, 2, 3]], "max_seq_len is 48"),
         ([1], [0], 1, [[]], "its pages hold 0"),
+        ([1], [0], 0, [[8]], "page 8 is not among the cache's 8"),
         ([1], [0], 0, None, "pages must list the pages of 1 rows"),
     ],
 )

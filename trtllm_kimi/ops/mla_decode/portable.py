@@ -29,7 +29,7 @@ def run(call: MlaDecodeCall) -> None:
         PAGE=tokens_per_block, BLOCK_M=tiling.block_m, BLOCK_N=tiling.block_n,
         BMM1_IS_POINTER=isinstance(bmm1_scale, torch.Tensor),
         BMM2_IS_POINTER=isinstance(bmm2_scale, torch.Tensor),
-        SWAP=tiling.swap, QK16=tiling.qk16,
+        TRANSPOSED=tiling.transposed,
         num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     if splits > 1:

@@ -22,66 +22,76 @@ def _read_scale(scale: tl.tensor, IS_POINTER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_tile(
+    kv_cache: tl.tensor, p_table: tl.tensor, page_stride: tl.tensor, last_page: tl.tensor,
+    base: tl.tensor, stop: tl.tensor, PAGE: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Return the latent and rope parts of a request's BLOCK_N rows from `base` on."""
+    i_row = tl.arange(0, BLOCK_N)
+    # Rows past the end are not loaded: a zero weight would not remove their NaN.
+    m_row = i_row < stop - base
+    if PAGE >= BLOCK_N:
+        page, offset = tl.load(p_table + base // PAGE), base % PAGE + i_row
+    else:
+        page, offset = tl.load(p_table + (base + i_row) // PAGE, m_row, 0), i_row % PAGE
+    page = tl.minimum(tl.maximum(page, 0), last_page).to(tl.int64)
+    p_row = (kv_cache + page * page_stride + offset * ROW)[:, None]
+    latent = tl.load(p_row + tl.arange(0, LATENT)[None, :], m_row[:, None], 0.0)
+    return latent, tl.load(p_row + LATENT + tl.arange(0, ROPE)[None, :], m_row[:, None], 0.0)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """Return `a @ b + acc`, in which `acc` and the result may be held transposed."""
+    if TRANSPOSED:
+        return tl.dot(b.T, a.T, acc, input_precision="ieee")
+    else:
+        return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
 def _attend(
     p_q: tl.tensor, visible: tl.tensor, kv_cache: tl.tensor, p_table: tl.tensor,
     page_stride: tl.tensor, last_page: tl.tensor, start: tl.tensor, stop: tl.tensor,
     scale: tl.tensor, PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SWAP: tl.constexpr, QK16: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Attend from BLOCK_M queries to rows [start, stop). Return the result and its log2 weight."""
-    i_latent, i_rope = tl.arange(0, LATENT), tl.arange(0, ROPE) + LATENT
-    q_latent = tl.load(p_q[:, None] + i_latent[None, :])
-    q_rope = tl.load(p_q[:, None] + i_rope[None, :])
-    if QK16:
-        q_latent, q_rope = q_latent.to(tl.float16), q_rope.to(tl.float16)
+    """Attend from BLOCK_M queries to rows [start, stop). Return the result and its log2 weight.
+
+    Scores are [BLOCK_M, BLOCK_N] and the sum [BLOCK_M, 512], or both are TRANSPOSED.
+    """
+    AXIS: tl.constexpr = 0 if TRANSPOSED else 1  # Of cache rows, in the scores.
+    q_latent = tl.load(p_q[:, None] + tl.arange(0, LATENT)[None, :])
+    q_rope = tl.load(p_q[:, None] + LATENT + tl.arange(0, ROPE)[None, :])
     peak = tl.full([BLOCK_M], NO_SCORE, tl.float32)
-    if SWAP:
-        total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        acc = tl.zeros([LATENT, BLOCK_M], tl.float32)
+    if TRANSPOSED:
+        # Summing across rows would cross warps here, so it waits until after the loop.
+        total, acc = (
+            tl.zeros([BLOCK_N, BLOCK_M], tl.float32),
+            tl.zeros([LATENT, BLOCK_M], tl.float32),
+        )
     else:
-        total = tl.zeros([BLOCK_M], tl.float32)
-        acc = tl.zeros([BLOCK_M, LATENT], tl.float32)
+        total, acc = tl.zeros([BLOCK_M, 1], tl.float32), tl.zeros([BLOCK_M, LATENT], tl.float32)
     for base in range(start, stop, BLOCK_N):
-        position = base + tl.arange(0, BLOCK_N)
-        # Positions past the end read the last row again, so that no stale NaN enters a product.
-        source = tl.minimum(position, stop - 1)
-        if PAGE >= BLOCK_N:
-            page = tl.load(p_table + base // PAGE)
-        else:
-            page = tl.load(p_table + source // PAGE)
-        page = tl.minimum(tl.maximum(page, 0), last_page).to(tl.int64)
-        p_row = kv_cache + page * page_stride + source % PAGE * ROW
-        latent = tl.load(p_row[:, None] + i_latent[None, :])
-        rope = tl.load(p_row[:, None] + i_rope[None, :])
+        latent, rope = _load_tile(
+            kv_cache, p_table, page_stride, last_page, base, stop, PAGE, BLOCK_N
+        )
         # E4M3 is exact in fp16, whose products accumulate in full fp32 on every GPU.
+        # Converting after the scores instead makes the compiler spill.
         values = latent.to(tl.float16) if latent.dtype.is_fp8() else latent
-        if QK16:
-            latent, rope = values, rope.to(tl.float16)
-        if SWAP:
-            scores = tl.dot(latent, q_latent.T, input_precision="ieee")
-            scores = tl.dot(rope, q_rope.T, scores, input_precision="ieee")
-            scores = tl.where(position[:, None] < visible[None, :], scores * scale, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 0))
-            decay = tl.exp2(peak - new_peak)[None, :]
-            weights = tl.exp2(scores - new_peak[None, :] + _WEIGHT_EXPONENT)
-            total = total * decay + weights
-            acc = tl.dot(values.T, weights.to(values.dtype), acc * decay, input_precision="ieee")
-        else:
-            scores = tl.dot(q_latent, latent.T, input_precision="ieee")
-            scores = tl.dot(q_rope, rope.T, scores, input_precision="ieee")
-            scores = tl.where(position[None, :] < visible[:, None], scores * scale, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores - new_peak[:, None] + _WEIGHT_EXPONENT)
-            total = total * decay + tl.sum(weights, 1)
-            acc = tl.dot(
-                weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee"
-            )
+        scores = _product(q_latent, latent.T, None, TRANSPOSED)
+        scores = _product(q_rope, rope.T, scores, TRANSPOSED)
+        position = tl.expand_dims(base + tl.arange(0, BLOCK_N), 1 - AXIS)
+        scores = tl.where(position < tl.expand_dims(visible, AXIS), scores * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, AXIS))
+        decay = tl.expand_dims(tl.exp2(peak - new_peak), AXIS)
+        weights = tl.exp2(scores - tl.expand_dims(new_peak, AXIS) + _WEIGHT_EXPONENT)
+        total = total * decay + (weights if TRANSPOSED else tl.sum(weights, 1, keep_dims=True))
+        weights = weights.to(values.dtype)
+        acc = _product(weights.T if TRANSPOSED else weights, values, acc * decay, TRANSPOSED)
         peak = new_peak
-    if SWAP:
-        total, acc = tl.sum(total, 0), acc.T
-    total = tl.maximum(total, 1.0)
-    return acc * (1.0 / total)[:, None], peak + tl.log2(total)
+    total = tl.maximum(tl.sum(total, AXIS), 1.0)
+    return (acc.T if TRANSPOSED else acc) * (1.0 / total)[:, None], peak + tl.log2(total)
 
 
 @triton.jit(
@@ -96,7 +106,7 @@ def mla_decode_kernel(
     page_stride: tl.tensor, table_stride: tl.tensor, last_page: tl.tensor,
     PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
     BMM1_IS_POINTER: tl.constexpr, BMM2_IS_POINTER: tl.constexpr,
-    SWAP: tl.constexpr, QK16: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes one split for BLOCK_M of a request's `rows` = Q * H queries."""
     # Programs that read the same pages are neighbours, so that they meet in the L2 cache.
@@ -121,7 +131,7 @@ def mla_decode_kernel(
             q + query * ROW, length - later_queries, kv_cache,
             block_table + request.to(tl.int64) * table_stride, page_stride, last_page,
             tile * BLOCK_N, tl.minimum((tile + taken) * BLOCK_N, length), score_scale,
-            PAGE, BLOCK_M, BLOCK_N, SWAP, QK16,
+            PAGE, BLOCK_M, BLOCK_N, TRANSPOSED,
         )  # fmt: skip
         result *= value_scale
         if taken == tiles:

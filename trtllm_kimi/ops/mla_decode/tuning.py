@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 
 from trtllm_kimi.ops.latent import FP8
 from trtllm_kimi.ops.tiers import capability
@@ -16,17 +17,39 @@ class Tiling(NamedTuple):
     num_warps: int
     num_stages: int
     programs_per_sm: int
-    swap: bool = True
-    qk16: bool = False
+    transposed: bool = False  # Cache rows, not queries, take the matrix unit's 64-wide side.
+
+
+# Timed on Hopper.
+# Loading a page id and then its page halves the pipeline's depth: 5 stages are two tiles in flight.
+# With few queries, transposing is 2x faster in FP8; with many, it is 1.8x slower.
+_FP8_NARROW = Tiling(16, 64, 4, 5, 2, transposed=True)
+_FP8_WIDE = Tiling(64, 64, 8, 5, 1)
+_HALF_NARROW = Tiling(16, 32, 4, 5, 2)
+_HALF_WIDE = Tiling(64, 32, 8, 5, 1)
+# Blackwell's matrix instructions need a 64-wide side. Not timed: chosen to fit shared memory
+# and to keep spills out of the loop.
+_BLACKWELL_FP8 = Tiling(64, 32, 8, 5, 1)
+_BLACKWELL_HALF = Tiling(64, 32, 8, 3, 1)
+# These fit the 99 KB of shared memory of the smallest GPU.
+_SMALL = Tiling(16, 32, 4, 2, 2)
+_FLOAT32 = Tiling(16, 16, 8, 1, 2)
 
 
 def choose_tiling(rows: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     """Return the tiling for `rows` = Q * H queries a request."""
-    if dtype == torch.float32 or (device.type == "cuda" and capability(device)[0] not in (9, 10)):
-        return Tiling(16, 32 if dtype == FP8 else 16, 4, 2, 2)
+    fp8 = dtype == FP8
+    # The interpreter takes Hopper's tiles, so that tests without a GPU cover those.
+    generation = capability(device)[0] or (9 if triton.knobs.runtime.interpret else 0)
+    if dtype == torch.float32:
+        return _FLOAT32
+    if generation == 10:
+        return _BLACKWELL_FP8 if fp8 else _BLACKWELL_HALF
+    if generation != 9:
+        return _SMALL
     if rows <= 16:
-        return Tiling(16, 64, 4, 2, 2 if dtype == FP8 else 1)
-    return Tiling(32, 64, 8, 2, 1)
+        return _FP8_NARROW if fp8 else _HALF_NARROW
+    return _FP8_WIDE if fp8 else _HALF_WIDE
 
 
 class MergeTiling(NamedTuple):

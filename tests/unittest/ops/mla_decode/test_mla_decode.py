@@ -71,6 +71,16 @@ def test_lengths_are_clamped_to_the_table(tuned_backend):
     assert not got[1].any()
 
 
+@pytest.mark.parametrize("capability", [(8, 9), (10, 0)])
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_tilings_of_other_gpus(backend, capability, monkeypatch):
+    from trtllm_kimi.ops.mla_decode import tuning
+
+    monkeypatch.setattr(tuning, "capability", lambda _: capability)
+    case = DecodeCase.random(backend, True, [33, 100], heads=3, queries=2)
+    assert_matches(case, case.run())
+
+
 def test_one_query_needs_no_query_axis_and_fp8_gives_bf16():
     case = DecodeCase.random(CPU, True, [3, 70], heads=2)
     got = mla_decode(case.q[:, 0], *case.tensors[1:], bmm1_scale=SOFTMAX_SCALE)
