@@ -14,6 +14,7 @@ PER_TOKEN = ("q", "k", "v", "g", "beta")
 FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
 # Relative L2 error of outputs and states, by activation dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 7e-3}
+PARALLEL_KEYS_TOLERANCE = 1.3e-2
 # The range of dt_bias over a head's channels. Under K3's gate, the log decay a token is about
 # -2.5 (fast), -2e-4 to -0.09 (slow), -5e-5 (very slow), or anything from -1e-5 to -5 (mixed).
 GATE_BIASES = {"fast": (0, 0), "slow": (-10.5, -4.5), "very slow": (-12, -12), "mixed": (-13, 4)}
@@ -135,13 +136,14 @@ def assert_matches(case, got, expected, tolerance=None):
     tolerance = tolerance or TOLERANCE[out.dtype]
     for start, stop in itertools.pairwise([0, *case["cu_seqlens"].tolist(), len(out)]):
         error = relative_error(out[start:stop], expected_out[start:stop])
-        assert error < tolerance, f"tokens {start} to {stop}"
+        assert error < tolerance, f"tokens {start} to {stop} are off by {error}"
     for slot, before in enumerate(case["state_pool"]):
         if same_bits(before.to(expected_pool.dtype), expected_pool[slot]):
             assert same_bits(pool[slot], before), f"slot {slot} should be untouched"
         else:
             limit = max(tolerance, TOLERANCE[pool.dtype])
-            assert relative_error(pool[slot], expected_pool[slot]) < limit, f"slot {slot}"
+            error = relative_error(pool[slot], expected_pool[slot])
+            assert error < limit, f"slot {slot} is off by {error}"
 
 
 def check(case, tolerance=None):

@@ -9,7 +9,7 @@ from trtllm_kimi.ops.kda_prefill.portable_pieces import cut_at_snapshots
 from trtllm_kimi.ops.kda_prefill.portable_prepare import prepare_chunks
 from trtllm_kimi.ops.kda_prefill.portable_recurrence import run_chunks
 
-HEAD_SIZES = (16, 32, 64, 128, 256)
+HEAD_SIZES = (32, 64, 128, 256)
 
 
 def refusal(call: PrefillCall) -> str | None:
@@ -40,13 +40,14 @@ def run(call: PrefillCall) -> None:
     decay = v.new_empty((chunks, heads, key_size), dtype=torch.float32)
 
     # Absent tensors get stand-ins that are never read, so that one compiled kernel serves all.
-    if call.plan is not None and row_pieces == 1 and config.chunk == CHUNK_SIZE:
+    if call.plan is not None and row_pieces == 1:
         table, planned_chunks = call.plan.chunk_indices, call.plan.chunk_indices.shape[0]
     else:
         table, planned_chunks = decay.view(torch.int32), -1
     resumed, sources = call.has_initial_states, call.initial_state_indices
 
-    prepare_chunks[(chunks * heads,)](
+    programs = max(chunks, planned_chunks * (CHUNK_SIZE // config.chunk)) * heads
+    prepare_chunks[(programs,)](
         q, k, g, beta, inputs.A_log, inputs.dt_bias, bounds, table, scratch, decay, out,
         q.stride(0), k.stride(0), g.stride(0), beta.stride(0), out.stride(0),
         tokens, rows * row_pieces, planned_chunks, heads, heads // key_heads,
@@ -54,6 +55,7 @@ def run(call: PrefillCall) -> None:
         K=key_size,
         V=value_size,
         LEVELS=config.chunk.bit_length() - 1,
+        BLOCK_K=config.block_k,
         GATE_PER_HEAD=g.dim() == 2,
         BOUNDED=inputs.lower_bound is not None,
         L2_NORM=inputs.use_qk_l2norm,

@@ -20,8 +20,10 @@ import triton
 import triton.language as tl
 
 from trtllm_kimi.ops.kda_common_triton import inverse_norm, log_decay
+from trtllm_kimi.ops.kda_prefill.plan import CHUNK_SIZE
 from trtllm_kimi.ops.kda_prefill.portable_pieces import find_piece, first_chunk, load_bound
 
+_PLANNED_CHUNK = tl.constexpr(CHUNK_SIZE)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # As good as minus infinity in an exponent, and finite in float16.
 _LOWEST_LOG2_DECAY = tl.constexpr(-1024.0)
@@ -39,8 +41,8 @@ def _decay_over(spans: tl.tensor, log2_decay: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inverse_norms(rows: tl.tensor) -> tl.tensor:
-    rows = rows.to(tl.float32)
+def _inverse_norms(rows_ptr: tl.tensor, live: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    rows = tl.load(rows_ptr + tl.arange(0, K)[None, :], live, 0.0).to(tl.float32)
     return inverse_norm(tl.sum(rows * rows, 1))[:, None]
 
 
@@ -57,37 +59,59 @@ def _lags(CHUNK: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
 def _band(lag: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Return 1 where low <= lag <= high and 0 elsewhere, by arithmetic that packs in 16 bits."""
     centre, reach = ((low + high) / 2).to(lag.dtype), ((high - low) / 2 + 1).to(lag.dtype)
-    zero = tl.zeros_like(lag)
+    zero = tl.full(lag.shape, 0, lag.dtype)
     return tl.minimum(tl.maximum(reach - tl.abs(lag - centre), zero), zero + 1)
 
 
 @triton.jit
-def _scores_and_inverse(
+def _past_cut(lag: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Return each token's distance past the middle of its block of 2 << level tokens."""
+    return (tl.arange(0, lag.shape[0])[:, None] & ((2 << level) - 1)) - (1 << level)
+
+
+@triton.jit
+def _parted(lag: tl.tensor, past_cut: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Mark the pairs j < i that lie on either side of one of this level's cuts."""
+    return _band(lag, past_cut + 1, past_cut + tl.where(past_cut >= 0, 1 << level, 0))
+
+
+@triton.jit
+def _identity(lag: tl.tensor) -> tl.tensor:
+    return tl.maximum(1 - tl.abs(lag), tl.full(lag.shape, 0, lag.dtype))
+
+
+@triton.jit
+def _add_scores(
+    qk: tl.tensor,
+    kk: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     log2_decay: tl.tensor,
-    beta: tl.tensor,
     lag: tl.tensor,
     LEVELS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return qk and (I + diag(beta) kk)^-1, growing the finished diagonal blocks twofold."""
-    i = tl.arange(0, 1 << LEVELS)[:, None]
-    inverse = tl.maximum(1 - tl.abs(lag), tl.zeros_like(lag))
-    qk = _dot(q, tl.trans(k)).to(k.dtype) * inverse
+    """Add one block of channels to qk and kk."""
+    qk += _dot(q, tl.trans(k)).to(k.dtype) * _identity(lag)
     for level in range(LEVELS):
-        half = 1 << level
-        # A token after its cut decays from the cut through itself; one before it, from the next
-        # token to the cut.
-        from_cut = (i & (2 * half - 1)) - half
-        after = from_cut >= 0
-        spans = _band(lag, tl.where(after, 0, from_cut + 1), tl.where(after, from_cut, -1))
+        past_cut = _past_cut(lag, level)
+        parted = _parted(lag, past_cut, level)
+        # A token decays from its cut through itself, or from the next token to its cut.
+        spans = _band(lag, tl.minimum(past_cut + 1, 0), tl.maximum(past_cut, -1))
         to_cut = _decay_over(spans, log2_decay)
         k_at_cut = k * to_cut
-        parted = _band(lag, from_cut + 1, from_cut + tl.where(after, half, 0))
         qk += _dot(q * to_cut, tl.trans(k_at_cut)).to(k.dtype) * parted
-        corners = _dot(k_at_cut, tl.trans(k_at_cut)).to(k.dtype) * parted * beta[:, None]
-        inverse -= _dot(_dot(inverse, corners).to(k.dtype), inverse).to(k.dtype)
-    return qk, inverse
+        kk += _dot(k_at_cut, tl.trans(k_at_cut)).to(k.dtype) * parted
+    return qk, kk
+
+
+@triton.jit
+def _invert(lower: tl.tensor, lag: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """Return (I + lower)^-1, doubling its finished diagonal blocks at each level."""
+    inverse = _identity(lag) - lower * _parted(lag, _past_cut(lag, 0), 0)
+    for level in range(1, LEVELS):
+        corners = lower * _parted(lag, _past_cut(lag, level), level)
+        inverse -= _dot(_dot(inverse, corners).to(lag.dtype), inverse).to(lag.dtype)
+    return inverse
 
 
 @triton.jit(
@@ -120,6 +144,7 @@ def prepare_chunks(
     K: tl.constexpr,
     V: tl.constexpr,
     LEVELS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     GATE_PER_HEAD: tl.constexpr,
     BOUNDED: tl.constexpr,
     L2_NORM: tl.constexpr,
@@ -140,10 +165,12 @@ def prepare_chunks(
         unowned = (spare < first) | ((spare >= last) & (spare < tokens))
         tl.store(out_ptr + spare * out_pitch + head * V + tl.arange(0, V)[None, :], 0.0, unowned)
 
-    if planned_chunks >= 0 and index >= planned_chunks:
+    SPLIT: tl.constexpr = _PLANNED_CHUNK // CHUNK
+    if planned_chunks >= 0 and index >= planned_chunks * SPLIT:
         return
     if planned_chunks >= 0:
-        piece, place = tl.load(chunks_ptr + 2 * index), tl.load(chunks_ptr + 2 * index + 1)
+        piece = tl.load(chunks_ptr + index // SPLIT * 2)
+        place = tl.load(chunks_ptr + index // SPLIT * 2 + 1) * SPLIT + index % SPLIT
     else:
         piece, place = find_piece(bounds_ptr, pieces, tokens, index, CHUNK)
     piece_start = load_bound(bounds_ptr, piece, tokens)
@@ -154,41 +181,55 @@ def prepare_chunks(
 
     live = i < length
     token = (start + i).to(tl.int64)
-    channel = tl.arange(0, K)
-    gate_channel = head + 0 * channel if GATE_PER_HEAD else head * K + channel
-    g = tl.load(g_ptr + token * g_pitch + gate_channel[None, :], live, 0.0).to(tl.float32)
-    key_channel = head // group * K + channel[None, :]
-    q = tl.load(q_ptr + token * q_pitch + key_channel, live, 0.0)
-    k = tl.load(k_ptr + token * k_pitch + key_channel, live, 0.0)
+    q_ptr += token * q_pitch + head // group * K
+    k_ptr += token * k_pitch + head // group * K
+    chunk = (first_chunk(piece_start, piece, CHUNK) + place).to(tl.int64)
+    decay_ptr += (chunk * heads + head) * K
+    scratch_ptr += (head.to(tl.int64) * tokens + start) * (3 * K + 2 * CHUNK)
+    scratch_ptr += i * (3 * K + 2 * CHUNK)
+    # k exp(G) waits in k_in's place, at the working precision, until solve is known.
+    waiting_ptr = (scratch_ptr + K).to(tl.pointer_type(WORK))
+
     offset = tl.arange(0, CHUNK)
     beta_ptr += (start + offset).to(tl.int64) * beta_pitch + head
     beta = tl.load(beta_ptr, offset < length, 0.0).to(tl.float32)
     beta = (tl.sigmoid(beta) if BETA_SIGMOID else beta).to(WORK)
-    if dt_bias_ptr is not None:
-        g += tl.load(dt_bias_ptr + gate_channel).to(tl.float32)[None, :]
-    if a_log_ptr is not None:
-        g = log_decay(g, tl.exp(tl.load(a_log_ptr + head).to(tl.float32)), lower_bound, BOUNDED)
-    g = tl.where(live, tl.maximum(g * _LOG2_E, _LOWEST_LOG2_DECAY), 0.0)
-    # The state meets this factor at every chunk, so it alone is summed from float32.
-    chunk = (first_chunk(piece_start, piece, CHUNK) + place).to(tl.int64)
-    tl.store(decay_ptr + (chunk * heads + head) * K + channel, tl.exp2(tl.sum(g, 0)))
-    g = g.to(WORK)
     # The rule itself bounds k, as it diverges once beta |k|^2 passes 2. Nothing bounds q, so it
     # is always normalised, and scaled back if that was not asked for.
-    q_factor = _inverse_norms(q)
-    q = (q * q_factor).to(WORK)
-    k = (k * _inverse_norms(k) if L2_NORM else k).to(WORK)
+    q_factor = _inverse_norms(q_ptr, live, K)
+    k_factor = _inverse_norms(k_ptr, live, K) if L2_NORM else 1.0
 
     lag = _lags(CHUNK, WORK)
-    qk, inverse = _scores_and_inverse(q, k, g, beta, lag, LEVELS)
-    solve = inverse * beta[None, :]
-    scratch_ptr += (head.to(tl.int64) * tokens + start) * (3 * K + 2 * CHUNK)
-    scratch_ptr += i * (3 * K + 2 * CHUNK)
+    qk, kk = tl.zeros_like(lag), tl.zeros_like(lag)
+    for block in range(K // BLOCK_K):
+        channel = block * BLOCK_K + tl.arange(0, BLOCK_K)
+        gate_channel = head + 0 * channel if GATE_PER_HEAD else head * K + channel
+        g = tl.load(g_ptr + token * g_pitch + gate_channel[None, :], live, 0.0).to(tl.float32)
+        q = (tl.load(q_ptr + channel[None, :], live, 0.0).to(tl.float32) * q_factor).to(WORK)
+        k = (tl.load(k_ptr + channel[None, :], live, 0.0).to(tl.float32) * k_factor).to(WORK)
+        if dt_bias_ptr is not None:
+            g += tl.load(dt_bias_ptr + gate_channel).to(tl.float32)[None, :]
+        if a_log_ptr is not None:
+            g = log_decay(g, tl.exp(tl.load(a_log_ptr + head).to(tl.float32)), lower_bound, BOUNDED)
+        g = tl.where(live, tl.maximum(g * _LOG2_E, _LOWEST_LOG2_DECAY), 0.0)
+        # The state meets this factor at every chunk, so it alone is summed from float32.
+        tl.store(decay_ptr + channel, tl.exp2(tl.sum(g, 0)))
+        g = g.to(WORK)
+
+        causal = _band(lag, 0 * i, i)
+        from_start = _decay_over(causal, g)
+        q_in = q * from_start
+        tl.store(scratch_ptr + channel[None, :], q_in if L2_NORM else q_in / q_factor, live)
+        tl.store(waiting_ptr + channel[None, :], k * from_start, live)
+        tl.store(scratch_ptr + 2 * K + channel[None, :], k * _decay_over(1 - causal, g), live)
+        qk, kk = _add_scores(qk, kk, q, k, g, lag, LEVELS)
+
     tl.store(scratch_ptr + 3 * K + j, qk if L2_NORM else qk / q_factor, live)
+    # The waiting rows may be stored, loaded and overwritten by different threads.
+    tl.debug_barrier()
+    waiting = tl.load(waiting_ptr + tl.arange(0, K)[None, :], live, 0.0)
+    solve = _invert(beta[:, None] * kk, lag, LEVELS) * beta[None, :]
     tl.store(scratch_ptr + 3 * K + CHUNK + j, solve, live)
-    causal = _band(lag, 0 * i, i)
-    tl.store(scratch_ptr + 2 * K + channel[None, :], k * _decay_over(1 - causal, g), live)
-    from_start = _decay_over(causal, g)
-    q_in = q * from_start
-    tl.store(scratch_ptr + channel[None, :], q_in if L2_NORM else q_in / q_factor, live)
-    tl.store(scratch_ptr + K + channel[None, :], _dot(-solve, k * from_start), live)
+    k_in = _dot(-solve, waiting)
+    tl.debug_barrier()
+    tl.store(scratch_ptr + K + tl.arange(0, K)[None, :], k_in, live)

@@ -12,6 +12,7 @@ class PortableConfig(NamedTuple):
     """Tiles and launch options of the two kernels."""
 
     chunk: int
+    block_k: int
     prepare_warps: int
     block_v: int
     recurrence_warps: int
@@ -21,15 +22,22 @@ class PortableConfig(NamedTuple):
 def portable_config(
     key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> PortableConfig:
-    """Choose tiles that fit the device's shared memory."""
-    block_v = min(64, value_size)
+    """Choose tiles by head size, within the device's shared memory.
+
+    Each warp takes 16 rows of a tile; further warps would repeat its work. On an H200, chunks of
+    32 tokens were 5 to 28% faster than chunks of 64, and 3 stages faster than 2 or 5.
+    """
+    block_k, block_v = 64 if key_size == 256 else key_size, min(64, value_size)
+    if triton.knobs.runtime.interpret:
+        # The interpreter's time goes by the number of tiles, not by their size.
+        return PortableConfig(64, block_k, 4, min(128, value_size), 4, 1)
     if dtype == torch.float32:
         # Exact float32 products do not use tensor cores, and are unrolled: keep them small.
-        return PortableConfig(16, 4, min(32, value_size), 4, 2)
-    # These have 227 KiB of shared memory a block; the others may have as little as 64.
-    roomy = capability(device)[0] in (9, 10) or triton.knobs.runtime.interpret
-    if not roomy:
-        # Triton 3.6 cannot pipeline 16-token chunks for gfx950.
-        chunk, stages = (32, 2) if key_size <= 128 else (16, 1)
-        return PortableConfig(chunk, 4, block_v, 4, stages)
-    return PortableConfig(64 if key_size <= 128 else 32, 4, block_v, 4, 3)
+        return PortableConfig(16, block_k, 4, min(32, value_size), 4, 2)
+    # Hopper and Blackwell have 227 KiB of shared memory a block; others may have only 64.
+    if capability(device)[0] not in (9, 10):
+        return PortableConfig(32, block_k, 2, block_v, 4, 2 if key_size <= 128 else 1)
+    if key_size == 256 and value_size >= 128:
+        # Only one program fits a multiprocessor, so give it twice the warps: 1.3x on an H200.
+        return PortableConfig(32, block_k, 2, 128, 8, 3)
+    return PortableConfig(32, block_k, 2, block_v, 4, 3)

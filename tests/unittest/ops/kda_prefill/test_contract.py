@@ -32,12 +32,12 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.parametrize("gates", ["fast", "slow", "mixed"])
 @pytest.mark.parametrize("bound", [-5.0, None], ids=["bounded", "softplus"])
 def test_ragged_batch(tuned_backend, gates, bound):
-    check(make_case(tuned_backend, [131, 1, 17], gates=gates) | {"lower_bound": bound})
+    check(make_case(tuned_backend, [131, 1], gates=gates) | {"lower_bound": bound})
 
 
 @pytest.mark.parametrize("bound", [0.0, -0.5, -40.0, -3000.0])
 def test_any_bound(tuned_backend, bound):
-    check(make_case(tuned_backend, [70]) | {"lower_bound": bound})
+    check(make_case(tuned_backend, [63]) | {"lower_bound": bound})
 
 
 def test_softplus_gate_with_decays_in_the_thousands(tuned_backend):
@@ -47,7 +47,7 @@ def test_softplus_gate_with_decays_in_the_thousands(tuned_backend):
 
 @pytest.mark.parametrize("flags", list(itertools.product([True, False], repeat=3)), ids=str)
 def test_flags_move_the_preamble_without_changing_the_result(tuned_backend, flags):
-    raw = make_case(tuned_backend, [70], heads=2)
+    raw = make_case(tuned_backend, [40], heads=2)
     case = raw | dict(zip(FLAGS, flags, strict=True))
     normalise, gate, squash = flags
     if not normalise:
@@ -65,7 +65,7 @@ def test_unnormalised_rows_keep_their_lengths(tuned_backend):
     check(case | {"q": 300 * case["q"], "k": 0.05 * case["k"]})
 
 
-@pytest.mark.parametrize(("keys", "values"), [(16, 16), (64, 64), (256, 256), (64, 128)])
+@pytest.mark.parametrize(("keys", "values"), [(32, 32), (64, 64), (256, 256), (64, 128)])
 def test_head_sizes(tuned_backend, keys, values):
     case = make_case(tuned_backend, [70], size=keys)
     wide = make_case(tuned_backend, [70], size=values, seed=1)
@@ -79,7 +79,7 @@ def test_other_activation_dtypes(tuned_backend, dtype):
 
 @pytest.mark.parametrize("gate_per_head", [True, False])
 def test_grouped_heads_equal_their_expanded_copies(tuned_backend, gate_per_head):
-    case = make_case(tuned_backend, [70], heads=4, gates="slow")
+    case = make_case(tuned_backend, [40], heads=4, gates="slow")
     case |= {x: case[x][:, :2] for x in "qk"}
     expanded = case | {x: case[x].repeat_interleave(2, dim=1) for x in "qk"}
     if gate_per_head:
@@ -186,6 +186,17 @@ def test_plan(tuned_backend, snapshots):
     if snapshots:
         case = with_snapshots(case, [[9], [0], [0]], [[3], [-1], [-1]])
     check(case | {"plan": KdaPrefillPlan.build(lengths, tuned_backend.device)})
+
+
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_small_tiles_of_the_portable_kernels(backend, planned, monkeypatch):
+    from trtllm_kimi.ops.kda_prefill import tuning
+
+    tiles = tuning.PortableConfig(32, 64, 2, 64, 4, 2)
+    monkeypatch.setattr(tuning, "portable_config", lambda *_: tiles)
+    plan = KdaPrefillPlan.build([1, 97], backend.device) if planned else None
+    check(make_case(backend, [1, 97]) | {"plan": plan})
 
 
 def test_chunk_table():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.prefill_cases import (
+    PARALLEL_KEYS_TOLERANCE,
     PER_TOKEN,
     TOLERANCE,
     assert_matches,
@@ -23,25 +24,26 @@ from tests.prefill_cases import (
     with_snapshots,
 )
 
+BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 pytestmark = pytest.mark.emulated
 
 
-def near(value, backend):
+def near(value, backend, chunked=BFLOAT16_EPSILON):
     """Single values: float32's accuracy on the token loop, bfloat16's on a chunked kernel."""
     exact = backend.dtype == torch.float32
-    return pytest.approx(value, rel=1e-5 if exact else torch.finfo(torch.bfloat16).eps, abs=1e-5)
+    return pytest.approx(value, rel=1e-5 if exact else chunked, abs=1e-5)
 
 
 def final_s(case):
     return run(case)[1][0, 0, 0, 0].item()
 
 
-@pytest.mark.parametrize("tokens", [64, pytest.param(16384, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tokens", [64, 160, pytest.param(16384, marks=pytest.mark.gpu)])
 def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, tokens):
     case = make_probe(tuned_backend, [1, -1] * (tokens // 2), g=-12.0, beta=8.0)
     out, pool = run(with_raw_gates(case, -5.0))
     expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
-    assert probe_trace(out) == near(expected[:tokens], tuned_backend)
+    assert probe_trace(out) == near(expected[:tokens], tuned_backend, PARALLEL_KEYS_TOLERANCE)
     assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
 
 

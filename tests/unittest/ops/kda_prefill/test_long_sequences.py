@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from tests.conftest import Backend
-from tests.prefill_cases import assert_matches, exact, indices, make_case, run, with_snapshots
+from tests.prefill_cases import (
+    PARALLEL_KEYS_TOLERANCE,
+    assert_matches,
+    exact,
+    indices,
+    make_case,
+    run,
+    with_snapshots,
+)
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan
 from trtllm_kimi.ops.tiers import Tier, capability, force_tier
 
@@ -43,7 +51,7 @@ def test_nearly_parallel_keys():
     case = make_case(GPU, [4096], heads=4, gates="slow")
     case["k"] = 0.9**0.5 * case["k"][:1] + 0.1**0.5 * case["k"]
     case["beta"].fill_(2.2)
-    check_kernels(case, tolerance=0.013)
+    check_kernels(case, PARALLEL_KEYS_TOLERANCE)
 
 
 @pytest.mark.parametrize("heads", [6, 12])
