@@ -52,6 +52,8 @@ T __ldg(const T* pointer) {
 }
 template <class T> void __stwb(T* pointer, T value) { __ldg(pointer), *pointer = value; }
 template <class T> T __ldcg(const T* pointer) { return __ldg(pointer); }
+template <class T> T __ldcs(const T* pointer) { return __ldg(pointer); }
+template <class T> void __stcs(T* pointer, T value) { __ldg(pointer), *pointer = value; }
 
 template <class T>
 T atomicAdd(T* pointer, T amount) {

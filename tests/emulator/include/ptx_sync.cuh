@@ -22,6 +22,13 @@ struct alignas(8) Mbarrier {
     emu::Block* block = &emu::self->block->cluster->blocks.at(rank);
     twin(block)->update(block, 1, 0);
   }
+  void send_to(u32 rank, u32 to, float value) {
+    emu::Block* block = &emu::self->block->cluster->blocks.at(rank);
+    emu::loads_in_flight.push_back([=, place = emu::shared_at(to, 4, 4, block), barrier = twin(block)] {
+      memcpy(place, &value, 4);
+      barrier->update(block, 0, -4);
+    });
+  }
   bool has_ended(u32 parity) {
     if (parity > 1) emu::fail("parity %ld is neither 0 nor 1", parity);
     return (phase & 1) != parity;

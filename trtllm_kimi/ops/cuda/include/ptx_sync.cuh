@@ -33,6 +33,14 @@ struct Mbarrier {
                  " mbarrier.arrive.shared::cluster.b64 _, [a];}"
                  ::"r"(shared_address(this)), "r"(rank) : "memory");
   }
+  // Writes a word at address `to` of block `rank`, and counts its bytes on this barrier's twin there.
+  DEVICE void send_to(u32 rank, u32 to, float value) {
+    asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2;"
+                 " mapa.shared::cluster.u32 b, %1, %2;"
+                 " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [a], %3, [b];}"
+                 ::"r"(to), "r"(shared_address(this)), "r"(rank), "r"(__float_as_uint(value))
+                 : "memory");
+  }
   // Phase n, counted from 0, has parity n & 1. On a fresh barrier, parity 1 counts as ended.
   DEVICE bool has_ended(u32 parity) {
     u32 ended;
