@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -13,7 +14,9 @@ from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.pool_rows import check_sequences
-from trtllm_kimi.ops.tiers import Tier, select_tier
+from trtllm_kimi.ops.tiers import Tier, accepts, select_tier
+
+_ALL_ACCEPT = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
 
 
 def kda_prefill(
@@ -83,25 +86,65 @@ def kda_prefill(
     Returns:
         `[T, H, V]` in `v`'s dtype.
     """
-    inputs = check_inputs(
-        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale,
+    options = (
+        lower_bound, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
     )  # fmt: skip
-    check_state_pool(state_pool, inputs)
-    out = resolve_output(out, inputs)
     tables = (
         state_indices, cu_seqlens, has_initial_states,
         initial_state_indices, snapshot_positions, snapshot_indices,
     )  # fmt: skip
+    tracing, layout = torch.compiler.is_compiling(), None
+    if not tracing and isinstance(plan, KdaPrefillPlan):
+        tensors = [q, k, v, g, out, state_pool, beta, A_log, dt_bias, *tables]
+        layout = _layout_of(tensors, options)
+        if (result := _repeat_launch(plan, layout, tensors)) is not None:
+            return result
+
+    inputs = check_inputs(q, k, v, g, beta, A_log, dt_bias, *options)
+    check_state_pool(state_pool, inputs)
+    out = resolve_output(out, inputs)
     check_sequences(out.device, *tables)
-    if torch.compiler.is_compiling():
+    if tracing:
         # Without the plan, for which the graph would be compiled again at each set of lengths.
         _traced(*inputs, out, state_pool, *tables)
         return out
     if plan is not None:
         _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
-    _dispatch(PrefillCall(inputs, out, state_pool, *tables, plan))
+    launcher = _dispatch(PrefillCall(inputs, out, state_pool, *tables, plan))
+    if plan is not None and launcher is not None and layout is not None:
+        plan._memo["launch"] = layout, launcher
     return out
+
+
+def _layout_of(tensors: list[Any], options: tuple[Any, ...]) -> list[Any] | None:
+    """Return all that the checks and the launch read from the arguments, but for addresses."""
+    try:
+        layout: list[Any] = [
+            None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors
+        ]
+    except AttributeError:
+        return None  # the checks will name the argument that is no tensor
+    return [*layout, options]
+
+
+def _repeat_launch(
+    plan: KdaPrefillPlan, layout: list[Any] | None, tensors: list[Any]
+) -> torch.Tensor | None:
+    """Run a call that is laid out like the plan's last one, and so has passed every check.
+
+    A step makes one such call for each layer, and the checks take longer than the launch.
+    """
+    known, launcher = plan._memo.get("launch", ((), None))
+    if (
+        known != layout
+        or select_tier("kda_prefill", launcher.device, _ALL_ACCEPT) is not Tier.HOPPER
+    ):
+        return None
+    v, out = tensors[2], tensors[4]
+    if out is None:
+        tensors[4] = out = torch.empty_like(v, memory_format=torch.contiguous_format)
+    return out if launcher(tensors) else None
 
 
 def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.device) -> None:
@@ -116,18 +159,22 @@ def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.devi
     check_tensor("plan.chunk_indices", table, ("chunks", 2), (torch.int32,), device, dense_from=0)
 
 
-def _dispatch(call: PrefillCall) -> None:
+def _dispatch(call: PrefillCall) -> hopper.Launcher | None:
+    """Run the call, and return its launcher if the tuned tier took it."""
     tiers = {
         Tier.HOPPER: lambda: hopper.refusal(call),
         Tier.TRITON: lambda: _portable().refusal(call),
     }
     tier = select_tier("kda_prefill", call.out.device, tiers)
     if tier is Tier.HOPPER:
-        hopper.run(call)
-    elif tier is Tier.TRITON:
+        launcher = hopper.Launcher(call)
+        launcher(call.tensors())
+        return launcher
+    if tier is Tier.TRITON:
         _portable().run(call)
     else:
         reference.run(call)
+    return None
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """A step's prefill schedule, prepared once on the host for all layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +36,8 @@ class KdaPrefillPlan:
 
     lengths: tuple[int, ...]
     chunk_indices: torch.Tensor
+    # What the op worked out for the step's first layer, to spare the others that work.
+    _memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def build(cls, lengths: Sequence[int], device: torch.device | str) -> "KdaPrefillPlan":

@@ -125,14 +125,11 @@ constexpr int UNROLL = STEP_UNROLL;
 
 // Rewrites KEYS, QUERIES and GATES, and fills in `factors.decay`.
 DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 tiles,
-                          Factors& factors, int count) {
+                          Factors& factors) {
   const int lane = lane_index(), g = lane / 4, c = lane % 4, low = lane / 8 % 2, high = lane / 16;
   const u32 stacked_at = tiles + tile_offset(low, lane % 8, high);
   const u32 gates_at = tiles + tile_offset(GATES, 8 * low + lane % 8, high);
   const u32 writers_at = tiles + tile_offset(GATES, 8 * high + lane % 8, low);
-  // A raw gate of zero still decays, so the tokens past the end are masked.
-  const auto live = [&](int token) { return token + 1 < count ? ~0u : token < count ? 0xffffu : 0; };
-  const u32 masks[2] = {live(2 * c), live(8 + 2 * c)};
 
   struct Loaded {
     Stacked raw[2];
@@ -142,7 +139,7 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
   const auto load = [&](int step) {
     Loaded x;
     ldmatrix_trans(x.gates, at_step(gates_at, step));
-    x.bias = GATE == LOG_DECAY ? float2{} : shared.gate_bias[step][g];
+    x.bias = GATE_IS_RAW ? shared.gate_bias[step][g] : float2{};
     ldmatrix(x.raw[0], at_step(stacked_at, step));
     ldmatrix(x.raw[1], at_step(stacked_at, step) + 8 * 128);
     return x;
@@ -160,7 +157,7 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
     u32 decays[4], writers[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      decays[i] = masks[i % 2] & gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
+      decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
     const u32 column = g == step ? SUM_ALL : 0;
     mma<F16>(totals, {decays[0], decays[2], decays[1], decays[3]}, column, column);
 #pragma unroll

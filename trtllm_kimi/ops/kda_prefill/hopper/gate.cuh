@@ -7,6 +7,10 @@
 constexpr float DECAY_UNIT = 256, LEAST_DECAY = -160;
 constexpr u32 F16_INVERSE_UNIT = 0x1c00;
 
+constexpr bool GATE_IS_RAW = GATE == RAW_BOUNDED || GATE == RAW_SOFTPLUS;
+// A pair of bf16 that give no decay: the lowest finite raw gate, or a log decay of zero.
+constexpr u32 NO_DECAY = GATE_IS_RAW ? 0xff7fff7f : 0;
+
 DEVICE u32 pack_decays(float low, float high) {
   constexpr float least = LEAST_DECAY * DECAY_UNIT;
   if constexpr (ANY_DECAY) return pack_f16(fmaxf(low, least), fmaxf(high, least));
@@ -18,7 +22,7 @@ DEVICE float gate_slope(float rate) { return GATE == RAW_BOUNDED ? -LOG2E * rate
 
 // By the 128 threads `channel`.
 DEVICE void load_gate_constants(const Params& p, Shared& shared, int head, int channel) {
-  if constexpr (GATE == LOG_DECAY) return;
+  if constexpr (!GATE_IS_RAW) return;
   const float rate = fast_exp2(LOG2E * p.a_log[head]);
   const float bias = p.dt_bias.data ? p.dt_bias[head * HEAD_SIZE + channel] : 0.f;
   float2& pair = shared.gate_bias[channel / 16][channel % 8];
@@ -37,6 +41,7 @@ struct GateFunction {
 
   // tanh.approx would save an instruction, but its absolute error exceeds a slow channel's decay.
   DEVICE float activate(float raw, float bias) const {
+    if constexpr (GATE == LOG_DECAY) return raw * (LOG2E * DECAY_UNIT);
     const float t = fmaf(raw, slope, bias);
     if constexpr (GATE == RAW_BOUNDED) return fast_rcp(fmaf(fast_exp2(t), factor, factor));
     const float e = fast_exp2(-fabsf(t));
@@ -46,7 +51,7 @@ struct GateFunction {
 
   // Two tokens of one channel, as the GATES tile holds them.
   DEVICE u32 operator()(u32 pair, float bias) const {
-    if constexpr (GATE == LOG_DECAY) return pair;
+    if constexpr (GATE == LOG_DECAY_FP32) return pair;
     const float2 raw = unpack_bf16(pair);
     return pack_decays(activate(raw.x, bias), activate(raw.y, bias));
   }

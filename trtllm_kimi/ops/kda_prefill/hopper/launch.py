@@ -2,11 +2,13 @@
 
 import enum
 import functools
+import struct
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from trtllm_kimi.ops.cuda import Kernel
+from trtllm_kimi.ops.cuda import Kernel, driver
 from trtllm_kimi.ops.kda_common import KdaInputs
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut, choose_cut
@@ -15,13 +17,15 @@ from trtllm_kimi.ops.tiers import multiprocessor_count
 HEAD_SIZE = 128
 # The lowest log decay for which a chunk's growing and shrinking factors both fit in bf16.
 _SPLIT_BOUND = -5.0
+_ALIGNMENT = 16
 _SHARED_BYTES = 227 * 1024
 _REAL_DTYPES = (torch.bfloat16, torch.float32)
 _FOLDER = Path(__file__).parent
 
 # The structs of params.cuh.
 _PIECES = "3P2i"
-_PARAMS = _PIECES + "9i2f" + "Pq" * 9 + "3q" + "Pq" * 5 + "P"
+_ARGUMENTS = struct.Struct("Pq" * 12 + "4q8i2f")  # `Params` from `g` on
+_PARAMS = f"640s{_PIECES}i4x{_ARGUMENTS.size}s"
 
 
 class Gate(enum.IntEnum):
@@ -30,6 +34,7 @@ class Gate(enum.IntEnum):
     RAW_BOUNDED = 0
     RAW_SOFTPLUS = 1
     LOG_DECAY = 2
+    LOG_DECAY_FP32 = 3
 
 
 SCAN_KERNEL = Kernel(
@@ -37,7 +42,8 @@ SCAN_KERNEL = Kernel(
     "kda_prefill_scan",
     _PIECES,
     threads=256,
-    shared_bytes=2 * 16 * (HEAD_SIZE + 4) * 4,
+    shared_bytes=_SHARED_BYTES,
+    defines={"SHARED_BYTES": _SHARED_BYTES},
     overlap=True,
 )
 
@@ -59,71 +65,97 @@ def chunks_kernel(gate: Gate, any_decay: bool) -> Kernel:
 def refusal(call: PrefillCall) -> str | None:
     """Say why the kernels cannot take this call, or return None. This builds them on first use."""
     x, out, pool = call.inputs, call.out, call.state_pool
-    q, k, v, g = x.q, x.k, x.v, x.g
-    shape = v.shape
-    if shape[2] != HEAD_SIZE or q.shape != shape or g.shape != shape:
+    if x.v.shape[2] != HEAD_SIZE or not x.q.shape == x.g.shape == x.v.shape:
         return f"it needs q, k, v and g of one shape, with heads of size {HEAD_SIZE}"
-    if q.dtype != torch.bfloat16 or (x.A_log is not None and g.dtype != torch.bfloat16):
-        return f"it needs q, k, v and a raw g in bfloat16, got {q.dtype} and {g.dtype}"
-    for tensor in (g, x.beta, x.A_log, x.dt_bias, pool):
+    if x.q.dtype != torch.bfloat16 or (x.A_log is not None and x.g.dtype != torch.bfloat16):
+        return f"it needs q, k, v and a raw g in bfloat16, got {x.q.dtype} and {x.g.dtype}"
+    for tensor in (x.g, x.beta, x.A_log, x.dt_bias, pool):
         if tensor is not None and tensor.dtype not in _REAL_DTYPES:
             return f"it needs gates, beta and the pool in bfloat16 or float32, got {tensor.dtype}"
-    for tensor in (q, k, v, g, out, pool):
-        if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % 16:
-            return "it needs the rows of q, k, v, g, out and the pool aligned to 16 bytes"
-    device = out.device
-    return _kernel_for(x).refusal(device) or SCAN_KERNEL.refusal(device)
+    for tensor in (x.q, x.k, x.v, x.g, out, pool):
+        if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % _ALIGNMENT:
+            return f"it needs the rows of q, k, v, g, out and the pool on {_ALIGNMENT}-byte bounds"
+    return _kernel_for(x).refusal(out.device) or SCAN_KERNEL.refusal(out.device)
 
 
-def run(call: PrefillCall) -> None:
-    """Launch one kernel, or three if a sequence may be cut."""
-    device = call.out.device
+class Launcher:
+    """Launches a call that `refusal` accepts, and any other that differs in addresses alone.
+
+    It keeps no tensor. There is one kernel, or three if a sequence may be cut.
+    """
+
+    def __init__(self, call: PrefillCall) -> None:
+        x, out, pool = call.inputs, call.out, call.state_pool
+        tokens, self._heads, _ = out.shape
+        self._rows = call.state_indices.shape[0]
+        self.device = out.device
+        self._kernel = _kernel_for(x)
+        cut = _cut_for(call)
+        self._places = -(-tokens // cut.piece_tokens) if cut else 0
+        pitches = (tensor.stride(0) * tensor.itemsize for tensor in (x.q, x.k, x.v, x.g, out))
+        self._map_layout = (tokens, self._heads, *pitches)
+        snapshots = 0 if call.snapshot_positions is None else call.snapshot_positions.shape[1]
+        self._arguments: list[float] = [
+            *(size for t in call.tensors()[3:] for size in (0, 0 if t is None else t.itemsize)),
+            *(tensor.stride(0) for tensor in (x.g, out, pool, x.beta)),
+            *(cut or (1, 1)), tokens, self._rows, pool.shape[0], snapshots,
+            x.use_qk_l2norm, x.use_beta_sigmoid, x.scale, x.lower_bound or 0.0,
+        ]  # fmt: skip
+
+    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> bool:
+        """Take `PrefillCall.tensors()`. Return False, with nothing done, if one is misaligned."""
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        q, k, v, g, out, pool = addresses[:6]
+        if (q | k | v | g | out | pool) % _ALIGNMENT:
+            return False
+        device, heads, places, launch = self.device, self._heads, self._places, self._kernel.launch
+        maps = _tensor_maps(device, (q, k, v, g, out), self._map_layout)
+        fields = self._arguments.copy()
+        fields[:24:2] = addresses[3:]
+        arguments = _ARGUMENTS.pack(*fields)
+        pieces = (0, 0, 0, 0, heads)
+        if places:
+            matrix_bytes = places * heads * HEAD_SIZE * HEAD_SIZE * 4
+            scratch = torch.empty(2 * matrix_bytes + 4 * places, dtype=torch.uint8, device=device)
+            base = scratch.data_ptr()
+            pieces = (base, base + matrix_bytes, base + 2 * matrix_bytes, places, heads)
+            launch(device, (2 * places * heads, 1, 1), maps, *pieces, 1, arguments)
+            SCAN_KERNEL.launch(device, (heads, HEAD_SIZE // 16, 1), *pieces)
+        launch(device, ((places + self._rows + 1) * heads, 1, 1), maps, *pieces, 0, arguments)
+        return True
+
+
+def _cut_for(call: PrefillCall) -> Cut | None:
     tokens, heads, _ = call.out.shape
     rows = call.state_indices.shape[0]
-    kernel, fields = _kernel_for(call.inputs), _call_fields(call, tokens, rows)
-    cut = choose_cut(tokens, rows, heads, multiprocessor_count(device)) if rows else None
-    if cut is None or (call.plan is not None and not _cuts_any(cut, call.plan.lengths)):
-        kernel.launch(device, ((rows + 1) * heads, 1, 1), 0, 0, 0, 0, heads, 0, 1, 1, *fields)
-        return
-
-    places = -(-tokens // cut.piece_tokens)
-    matrix_bytes = places * heads * HEAD_SIZE * HEAD_SIZE * 4
-    scratch = torch.empty(2 * matrix_bytes + 4 * places, dtype=torch.uint8, device=device)
-    base = scratch.data_ptr()
-    pieces = (base, base + matrix_bytes, base + 2 * matrix_bytes, places, heads)
-    kernel.launch(device, (2 * places * heads, 1, 1), *pieces, 1, *cut, *fields)
-    SCAN_KERNEL.launch(device, (heads, HEAD_SIZE // 16, 1), *pieces)
-    kernel.launch(device, ((places + rows + 1) * heads, 1, 1), *pieces, 0, *cut, *fields)
-
-
-def _cuts_any(cut: Cut, lengths: tuple[int, ...]) -> bool:
-    return max(lengths) >= cut.piece_tokens * cut.least_pieces
+    cut = choose_cut(tokens, rows, heads, multiprocessor_count(call.out.device)) if rows else None
+    # A plan only saves launches that would find no work, so results do not depend on it.
+    if cut and call.plan and max(call.plan.lengths) < cut.piece_tokens * cut.least_pieces:
+        return None
+    return cut
 
 
 def _kernel_for(x: KdaInputs) -> Kernel:
     bound = x.lower_bound
-    raw_gate = Gate.RAW_SOFTPLUS if bound is None else Gate.RAW_BOUNDED
-    gate = Gate.LOG_DECAY if x.A_log is None else raw_gate
+    if x.A_log is None:
+        gate = Gate.LOG_DECAY if x.g.dtype == torch.bfloat16 else Gate.LOG_DECAY_FP32
+    else:
+        gate = Gate.RAW_SOFTPLUS if bound is None else Gate.RAW_BOUNDED
     return chunks_kernel(gate, bound is None or bound < _SPLIT_BOUND)
 
 
-def _call_fields(call: PrefillCall, tokens: int, rows: int) -> tuple[int | float, ...]:
-    """Return the fields of `Params` from `tokens` on."""
-    x, out, pool, slots = call.inputs, call.out, call.state_pool, call.state_indices
-    sources, resumed = call.initial_state_indices, call.has_initial_states
-    positions = call.snapshot_positions
-    return (
-        tokens, rows, pool.shape[0], 0 if positions is None else positions.shape[1],
-        x.use_qk_l2norm, x.use_beta_sigmoid, x.scale, x.lower_bound or 0.0,
-        x.q.data_ptr(), x.q.stride(0), x.k.data_ptr(), x.k.stride(0),
-        x.v.data_ptr(), x.v.stride(0), out.data_ptr(), out.stride(0),
-        *_typed(x.g), *_typed(x.beta), *_typed(x.A_log), *_typed(x.dt_bias), *_typed(pool),
-        x.g.stride(0), x.beta.stride(0), pool.stride(0),
-        *_typed(call.cu_seqlens), *_typed(slots), *_typed(slots if sources is None else sources),
-        *_typed(positions), *_typed(call.snapshot_indices),
-        0 if resumed is None else resumed.data_ptr(),
-    )  # fmt: skip
-
-
-def _typed(tensor: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.itemsize)
+# A step's layers mostly get the same few addresses from the allocator.
+@functools.lru_cache(maxsize=256)
+def _tensor_maps(
+    device: torch.device, addresses: tuple[int, ...], layout: tuple[int, ...]
+) -> bytes:
+    """Describe q, k, v, g and out in the order of `Params`. An fp32 g's map goes unused."""
+    tokens, heads, *pitches = layout
+    if not tokens:
+        return b""
+    sizes = (heads * HEAD_SIZE, tokens)
+    q, k, v, g, out = (
+        driver.encode_tensor_map(device, address, 2, sizes, (pitch,), (64, 16), 128, 128)
+        for address, pitch in zip(addresses, pitches, strict=True)
+    )
+    return k + q + g + v + out

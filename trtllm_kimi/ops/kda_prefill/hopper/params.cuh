@@ -3,19 +3,13 @@
 #include <ptx.cuh>
 
 // What `g` holds. GATE, a macro, is one of these.
-enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY };
+enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY, LOG_DECAY_FP32 };
 // ANY_DECAY, also a macro, is 0 only if no token's log decay lies below -5.
 
 constexpr int HEAD_SIZE = 128;
 constexpr int STATE_SIZE = HEAD_SIZE * HEAD_SIZE;
 constexpr int CHUNK = 16;
 constexpr float LOG2E = 1.4426950408889634f;
-
-// A per-token tensor of bf16.
-struct Rows {
-  u16* data;
-  i64 pitch;
-};
 
 // A tensor of bf16 or fp32.
 struct Reals {
@@ -31,11 +25,12 @@ struct Reals {
   }
 };
 
-// A tensor of int32 or int64.
+// A tensor of int32 or int64, or of bool if it is only tested.
 struct Indices {
   const void* data;
   i64 element_bytes;
 
+  DEVICE bool test(i64 i) const { return data && static_cast<const u8*>(data)[i]; }
   DEVICE i64 operator[](i64 i) const {
     return element_bytes == 4 ? static_cast<const int*>(data)[i] : static_cast<const i64*>(data)[i];
   }
@@ -53,18 +48,18 @@ struct Pieces {
 };
 
 struct Params {
+  TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, H * 128], in boxes of [16, 64]
   Pieces pieces;
   int first_pass;    // 1: first pieces and maps; 0: all other pieces, and uncut sequences
+  // Null where the caller gave no tensor.
+  Reals g, out, pool, beta, a_log, dt_bias;
+  Indices state_indices, cu_seqlens, resumed, source_indices, snapshot_positions, snapshot_indices;
+  i64 g_pitch, out_pitch, pool_pitch, beta_pitch;
   int piece_tokens;  // a sequence has as many pieces as this fits into it...
   int least_pieces;  // ...unless those are fewer than this
   int tokens, rows, slots, snapshots;
   int normalize, beta_is_raw;
   float scale, lower_bound;
-  Rows q, k, v, out;
-  Reals g, beta, a_log, dt_bias, pool;
-  i64 g_pitch, beta_pitch, pool_pitch;
-  Indices cu_seqlens, state_indices, source_indices, snapshot_positions, snapshot_indices;
-  const u8* resumed;
 
   DEVICE bool is_slot(i64 slot) const { return u64(slot) < u64(slots); }
   DEVICE Reals state(i64 slot, int head) const {

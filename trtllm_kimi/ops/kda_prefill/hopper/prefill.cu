@@ -8,30 +8,70 @@
 #define RECURRENCE_REGISTERS 144
 #endif
 
-// Chunk n goes through stage n % STAGES and warp n % PREPARATION_WARPS, which first stores the
-// outputs that chunk n - STAGES left there.
+#ifndef X_SWAP
+#define X_SWAP 0
+#endif
+#ifndef X_PREFETCH
+#define X_PREFETCH 1
+#endif
+#ifndef X_STAGGER
+#define X_STAGGER 0
+#endif
+
+// Chunk n goes through stage n % STAGES and warp n % PREPARATION_WARPS. Halfway through it, the
+// warp turns to the stage of its next chunk: it stores the outputs left there, and starts the load.
 DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
-  const Task& task = shared.task;
-  const GateFunction gate(p, GATE == LOG_DECAY ? 0.f : shared.gate_rate);
-  Cursor coming(p, task, warp), leaving(p, task, (warp - STAGES) & (PREPARATION_WARPS - 1));
+  const Task task = shared.task;
+  const GateFunction gate(p, GATE_IS_RAW ? shared.gate_rate : 0.f);
+  Mbarrier &inputs_landed = shared.inputs_landed[warp], &values_landed = shared.values_landed[warp];
+  Cursor now(p, task, warp), leaving(p, task, (warp - STAGES) & (PREPARATION_WARPS - 1));
+  if (now.count() > 0 && elect_one()) {
+    const u32 tiles = shared_address(shared.tiles[warp]);
+    request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, tiles, now, inputs_landed);
+    request_tiles<VALUES, VALUES>(p, task, tiles, now, values_landed);
+  }
+  if (X_STAGGER && warp >= 4 && now.count() > 0) shared.prepared[warp - 4].wait(0);
 #pragma unroll 1
-  for (int chunk = warp;; chunk += PREPARATION_WARPS) {
-    const int stage = chunk % STAGES;
+  for (u32 chunk = warp; now.count() > 0 || leaving.count() > 0; chunk += PREPARATION_WARPS) {
+    const u32 stage = chunk % STAGES, parity = chunk / PREPARATION_WARPS % 2;
     const u32 tiles = shared_address(shared.tiles[stage]);
-    Factors& factors = shared.factors[stage];
-    if (chunk >= STAGES) {
-      if (leaving.count() <= 0) return;
-      shared.consumed[stage].wait((chunk / STAGES - 1) & 1);
-      if (task.job == OUTPUTS) store_outputs(p, task, tiles, leaving);
+    Cursor next = now;
+    next.skip(p, task, PREPARATION_WARPS);
+    if (X_PREFETCH && next.count() > 0) prefetch_chunk(p, task, next);
+
+    u32 beta;
+    Pairs pairs;
+    if (now.count() > 0) {
+      beta = load_beta(p, task, now);
+      if constexpr (GATE == LOG_DECAY_FP32) load_fp32_gates(p, task, tiles, now);
+      inputs_landed.wait(parity);
+      blank_tail(tiles, KEYS, LAST_COPIED_INPUT, now.count());
+      pairs = apply_decays(shared, gate, tiles, shared.factors[stage]);
+    }
+
+    const u32 next_chunk = chunk + PREPARATION_WARPS, next_stage = next_chunk % STAGES;
+    const u32 next_tiles = shared_address(shared.tiles[next_stage]);
+    if (next_chunk >= STAGES && leaving.count() > 0) {
+      shared.consumed[next_stage].wait((next_chunk / STAGES - 1) % 2);
+      if (task.job == OUTPUTS) store_outputs(p, task, next_tiles, leaving);
       leaving.skip(p, task, PREPARATION_WARPS);
     }
-    if (coming.count() <= 0) continue;
-    load_chunk(p, task, tiles, factors, coming);
-    solve_chunk(p, apply_decays(shared, gate, tiles, factors, coming.count()), factors);
-    fence_async_shared();
-    __syncwarp();
-    if (lane_index() == 0) shared.prepared[stage].arrive();
-    coming.skip(p, task, PREPARATION_WARPS);
+    if (next.count() > 0 && elect_one())
+      request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, next_tiles, next, inputs_landed);
+
+    if (now.count() > 0) {
+      solve_chunk(p, pairs, beta, shared.factors[stage]);
+      values_landed.wait(parity);
+      blank_tail(tiles, VALUES, VALUES, now.count());
+      fence_async_shared();
+      __syncwarp();
+    }
+    if (elect_one()) {
+      if (now.count() > 0) shared.prepared[stage].arrive();
+      store_wait_read<0>();
+      if (next.count() > 0) request_tiles<VALUES, VALUES>(p, task, next_tiles, next, values_landed);
+    }
+    now = next;
   }
 }
 
@@ -41,8 +81,13 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
   if (warp == 1 && lane_index() < STAGES) {
     shared.prepared[lane_index()].init(1);
     shared.consumed[lane_index()].init(RECURRENCE_WARPS);
+    if (lane_index() < PREPARATION_WARPS) {
+      shared.inputs_landed[lane_index()].init(1);
+      shared.values_landed[lane_index()].init(1);
+    }
     fence_barrier_init();
   }
+  if (warp == 2 && lane_index() < 5) prefetch_tensor_map(lane_index() < 4 ? p.inputs[lane_index()] : p.outputs);
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (warp == 0) {
@@ -60,11 +105,11 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
     zero_outputs(p, task.head, task.end, p.tokens);
   }
   if (task.job < OUTPUTS) return;
-  if (warp < RECURRENCE_WARPS) {
+  if ((warp < RECURRENCE_WARPS) != X_SWAP) {
     if constexpr (RECURRENCE_REGISTERS > 128) grow_registers<RECURRENCE_REGISTERS>();
     run_recurrence(p, shared);
   } else {
     if constexpr (RECURRENCE_REGISTERS > 128) shrink_registers<256 - RECURRENCE_REGISTERS>();
-    run_preparation(p, shared, warp - RECURRENCE_WARPS);
+    run_preparation(p, shared, warp % 8);
   }
 }

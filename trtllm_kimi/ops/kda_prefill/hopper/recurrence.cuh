@@ -13,7 +13,7 @@ struct State {
 
   // The first of the two elements in at[2 * pair] and the next, within a [V, K] matrix.
   static DEVICE int element(int pair) {
-    const int row = threadIdx.x / 32 * 16 + lane_index() / 4;
+    const int row = threadIdx.x / 32 % 8 * 16 + lane_index() / 4;
     return row * HEAD_SIZE + lane_index() % 4 * 2 + (pair % 2 * 8 * HEAD_SIZE + pair / 2 * 8);
   }
 
@@ -55,48 +55,89 @@ struct State {
       drain([&](int i, float x, float y) { __stwb(static_cast<float2*>(to.data) + i / 2, {x, y}); });
   }
 
-  DEVICE void decay(const float4 (&by)[8]) {
+  // The 16 channels of `step`.
+  DEVICE void decay(int step, float4 by) {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) at[i] *= factor_for(i, by[i / 8]);
+    for (int i = 8 * step; i < 8 * step + 8; ++i) at[i] *= factor_for(i, by);
   }
 };
 
-DEVICE void load_decay(float4 (&to)[8], const Factors& factors) {
+// A chunk's decay, for the channels that a thread holds.
+struct Decay {
+  float4 by_step[8];
+
+  DEVICE void load(const Factors& factors) {
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
-    to[i] = reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[i];
-}
+    for (int step = 0; step < 8; ++step)
+      by_step[step] = reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
+  }
+  DEVICE void clear() {
+#pragma unroll
+    for (int step = 0; step < 8; ++step) by_step[step] = {1, 1, 1, 1};
+  }
+  DEVICE void apply(State& state) const {
+#pragma unroll
+    for (int step = 0; step < 8; ++step) state.decay(step, by_step[step]);
+  }
+};
 
 DEVICE float4 token_factors(const float (&table)[4][4]) {
   return *reinterpret_cast<const float4*>(table[lane_index() % 4]);
 }
 
-DEVICE u64 small_operand(const u16* matrix) {
-  return matrix_descriptor<0>(shared_address(matrix), 128, 256);
+// A stage's wgmma operands.
+struct Operands {
+  u64 readers, writers, solve, readout;
+
+  DEVICE Operands(const Shared& shared) {
+    const u32 tiles = shared_address(shared.tiles[0]);
+    readers = matrix_descriptor<128>(tiles);
+    writers = matrix_descriptor<128>(tiles + GATES * TILE_PITCH, 1024, HALF_PITCH);
+    solve = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 128, 256);
+    readout = matrix_descriptor<0>(shared_address(shared.factors[0].readout), 128, 256);
+  }
+  DEVICE Operands of_stage(u32 stage) const {
+    const u32 tiles = stage * (2 * HALF_PITCH / 16), factors = stage * u32(sizeof(Factors) / 16);
+    Operands moved = *this;
+    moved.readers += tiles, moved.writers += tiles, moved.solve += factors, moved.readout += factors;
+    return moved;
+  }
+};
+
+#ifndef X_BATCH
+#define X_BATCH 2
+#endif
+// S [keys | queries]^T. Each batch of wgmmas runs while the next part of the state is rounded.
+DEVICE void read_state(float (&read)[16], u32 (&rounded)[8][4], State& state, const Decay& owed,
+                       u64 readers) {
+#pragma unroll
+  for (int first = 0; first < 8; first += X_BATCH) {
+#pragma unroll
+    for (int step = first; step < first + X_BATCH; ++step) {
+      if constexpr (!ANY_DECAY) state.decay(step, owed.by_step[step]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        rounded[step][i] = pack_bf16(state.at[8 * step + 2 * i], state.at[8 * step + 2 * i + 1]);
+      pin(rounded[step]);
+    }
+    wgmma_fence();
+#pragma unroll
+    for (int step = first; step < first + X_BATCH; ++step)
+      wgmma_rs<BF16>(read, rounded[step], readers + at_step(0, step) / 16, step > 0);
+    wgmma_commit();
+    wgmma_wait<1>();  // without this, ptxas waits for the whole batch at the next fence
+  }
 }
 
 // With S the state:  [X | O] = S [keys | queries]^T;  U = (V - X) solve^T;  O += U readout^T;
-// S += U writers. With bounded decay the writers are taken back to the chunk's start, so the state
-// decays after the update; otherwise they are taken to its end, and it decays before.
-DEVICE void advance_chunk(State& state, u32 tiles, const Factors& factors, Mbarrier& consumed) {
-  const int lane = lane_index();
-  const u32 values_at =
-      tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
-  const u64 readers = matrix_descriptor<128>(tiles);
-  const u64 writers = matrix_descriptor<128>(tiles + GATES * TILE_PITCH, 1024, HALF_PITCH);
-
-  u32 rounded[8][4];
-#pragma unroll
-  for (int i = 0; i < 32; ++i) rounded[i / 4][i % 4] = pack_bf16(state.at[2 * i], state.at[2 * i + 1]);
+// S += U writers. With any decay the writers are taken to the chunk's end, and the state decays
+// before the update. With bounded decay they are taken back to its start, and the state still owes
+// `decay` on return.
+DEVICE void advance_chunk(State& state, Decay& decay, const Operands& operands, u32 values_at,
+                          const Factors& factors) {
+  u32 residuals[4], rounded[8][4];
   float read[16];
-#pragma unroll
-  for (int step = 0; step < 8; ++step) pin(rounded[step]);
-  wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < 8; ++step)
-    wgmma_rs<BF16>(read, rounded[step], advance(readers, at_step(0, step)), step > 0);
-  wgmma_commit();
-  u32 residuals[4];
+  read_state(read, rounded, state, decay, operands.readers);
   ldmatrix_trans(residuals, values_at);
   const float4 key_scale = token_factors(factors.key_scale);
   const float4 query_scale = token_factors(factors.query_scale);
@@ -109,19 +150,15 @@ DEVICE void advance_chunk(State& state, u32 tiles, const Factors& factors, Mbarr
     residuals[i] = pack_bf16(fmaf(-read[2 * i], factor_for(2 * i, key_scale), v.x),
                              fmaf(-read[2 * i + 1], factor_for(2 * i + 1, key_scale), v.y));
   }
-  float solved[8];
+  float solved[8], outputs[8];
   pin(residuals);
   wgmma_fence();
-  wgmma_rs<BF16>(solved, residuals, small_operand(factors.solve), false);
+  wgmma_rs<BF16>(solved, residuals, operands.solve, false);
   wgmma_commit();
-  float outputs[8];
+  decay.load(factors);
 #pragma unroll
   for (int i = 0; i < 8; ++i) outputs[i] = read[8 + i] * factor_for(i, query_scale);
-  float4 decay[8];
-  if constexpr (ANY_DECAY) {
-    load_decay(decay, factors);
-    state.decay(decay);
-  }
+  if constexpr (ANY_DECAY) decay.apply(state);
   wgmma_wait<0>();
   pin(solved);
 
@@ -130,11 +167,10 @@ DEVICE void advance_chunk(State& state, u32 tiles, const Factors& factors, Mbarr
   for (int i = 0; i < 4; ++i) updates[i] = pack_bf16(solved[2 * i], solved[2 * i + 1]);
   pin(updates), pin(outputs), pin(state.at);
   wgmma_fence();
-  wgmma_rs<BF16>(outputs, updates, small_operand(factors.readout));
+  wgmma_rs<BF16>(outputs, updates, operands.readout);
   wgmma_commit();
-  wgmma_rs<BF16, MN_MAJOR>(state.at, updates, writers);
+  wgmma_rs<BF16, MN_MAJOR>(state.at, updates, operands.writers);
   wgmma_commit();
-  if constexpr (!ANY_DECAY) load_decay(decay, factors);
   wgmma_wait<1>();
   pin(outputs);
 
@@ -144,9 +180,6 @@ DEVICE void advance_chunk(State& state, u32 tiles, const Factors& factors, Mbarr
   stmatrix_trans(values_at, results);
   wgmma_wait<0>();
   pin(state.at);
-  __syncwarp();
-  if (lane == 0) consumed.arrive();
-  if constexpr (!ANY_DECAY) state.decay(decay);
 }
 
 // Writes the state wherever it is due after `position` tokens of the row.
@@ -169,20 +202,29 @@ DEVICE void run_recurrence(const Params& p, Shared& shared) {
   const Task& task = shared.task;
   State state;
   state.load(task);
-  int stage = 0, parity = 0;
+  const Operands operands(shared);
+  const int lane = lane_index();
+  const u32 values_at = shared_address(shared.tiles[0]) +
+      tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 % 8 * 2 + lane / 8 % 2);
+  u32 stage = 0, parity = 0;
   for (int position = task.begin;;) {
     save_state(p, task, state, position);
     if (position == task.end) return;
     const int stop = next_stop(p, task, position);
     // The shuffle marks the count as uniform, which keeps the descriptors in uniform registers.
     int chunks = __shfl_sync(ALL_LANES, (stop - position + CHUNK - 1) / CHUNK, 0);
+    Decay decay;
+    decay.clear();
 #pragma unroll 1
     for (; chunks > 0; --chunks) {
       shared.prepared[stage].wait(parity);
-      advance_chunk(state, shared_address(shared.tiles[stage]), shared.factors[stage],
-                    shared.consumed[stage]);
+      advance_chunk(state, decay, operands.of_stage(stage), values_at + stage * 2 * HALF_PITCH,
+                    shared.factors[stage]);
+      __syncwarp();
+      if (elect_one()) shared.consumed[stage].arrive();
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
+    if constexpr (!ANY_DECAY) decay.apply(state);
     position = stop;
   }
 }

@@ -45,7 +45,8 @@ DEVICE void invert(float (&within)[4], float (&across)[4]) {
   add_triple_product(across, {inverse.second, 0}, corner, {inverse.first, 0});
 }
 
-DEVICE void solve_chunk(const Params& p, const Pairs& pairs, Factors& factors) {
+// Lane i brings token i's beta as stored. Past the chunk's end it is of no account: the key is zero.
+DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Factors& factors) {
   const int lane = lane_index(), g = lane / 4, c = lane % 4;
   const auto inverse_norm = [&](float even, float odd) {
     return p.normalize ? fast_rsqrt((g % 2 ? odd : even) + NORM_EPSILON) : 1.f;
@@ -58,6 +59,9 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, Factors& factors) {
       factors.query_scale[c][column_rank(8 * h + g)] = p.scale * inverse_norm(queries[2], queries[3]);
     }
   }
+  float beta = __uint_as_float(p.beta.is_bf16() ? beta_bits << 16 : beta_bits);
+  if (p.beta_is_raw) beta = fast_rcp(1 + fast_exp2(-LOG2E * beta));
+  if (lane < CHUNK) factors.beta[column_owner(lane)][column_rank(lane)] = beta;
   __syncwarp();
 
   float row_scale[2], row_beta[2], query_scale[2], column_scale[4], column_beta[4];
@@ -90,8 +94,8 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, Factors& factors) {
 
   invert(within, across);
   const auto scaled = [&](float even, float odd, int row_half, int column_half) {
-    const float* beta = column_beta + 2 * column_half;
-    return pack_bf16(row_scale[row_half] * even * beta[0], row_scale[row_half] * odd * beta[1]);
+    const float* betas = column_beta + 2 * column_half;
+    return pack_bf16(row_scale[row_half] * even * betas[0], row_scale[row_half] * odd * betas[1]);
   };
   stmatrix(shared_address(factors.solve) + 16 * lane,
            {scaled(within[0], within[1], 0, 0), scaled(across[0], across[1], 1, 0), 0,

@@ -52,6 +52,7 @@ struct Shared {
   u8 tiles[STAGES][2 * HALF_PITCH];
   Factors factors[STAGES];
   Mbarrier prepared[STAGES], consumed[STAGES];
+  Mbarrier inputs_landed[PREPARATION_WARPS], values_landed[PREPARATION_WARPS];
   float2 gate_bias[8][8];  // [step][g]: channels 16 * step + g and + 8, ready for gate.cuh
   float gate_rate;         // exp(A_log)
   Task task;

@@ -66,8 +66,8 @@ DEVICE int row_of_rank(const Params& p, int rank) {
 }
 
 DEVICE Reals initial_state(const Params& p, int row, int head) {
-  const i64 slot = p.source_indices[row];
-  return p.resumed && p.resumed[row] && p.is_slot(slot) ? p.state(slot, head) : Reals{};
+  const i64 slot = (p.source_indices.data ? p.source_indices : p.state_indices)[row];
+  return p.resumed.test(row) && p.is_slot(slot) ? p.state(slot, head) : Reals{};
 }
 
 DEVICE Task whole_row_task(const Params& p, int rank, int head) {

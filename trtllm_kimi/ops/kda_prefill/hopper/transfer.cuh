@@ -1,93 +1,117 @@
-// A chunk's way between global memory and its stage, by one warp: two tokens an instruction.
+// A chunk's way between global memory and its stage, by one warp.
 #pragma once
 #include "gate.cuh"
 
-DEVICE int first_token() { return lane_index() / 16; }
-DEVICE int my_octet() { return lane_index() % 16; }
-
-DEVICE u32 my_spot(u32 tiles, Tile tile, int pair) {
-  return (tiles + tile_offset(tile, first_token(), my_octet()) ^ pair % 4 * 32) + pair * 256;
+// Where lanes move data themselves, each takes 16 bytes of every second token.
+DEVICE int my_token(int pair) { return 2 * pair + lane_index() / 16; }
+DEVICE u32 my_spot(u32 tiles, int tile, int pair) {
+  return tiles + tile_offset(tile, my_token(pair), lane_index() % 16);
 }
-
 DEVICE i64 my_element(i64 pitch, int token, int head) {
-  return (token + first_token()) * pitch + (head * HEAD_SIZE + my_octet() * 8);
+  return (token + my_token(0)) * pitch + (head * HEAD_SIZE + lane_index() % 16 * 8);
 }
 
-// Tokens from `count` on become zeros.
-DEVICE void load_tile(u32 tiles, Tile tile, Rows rows, int token, int head, int count) {
-  const u16* from = rows.data + my_element(rows.pitch, token, head);
-#pragma unroll
-  for (int pair = 0; pair < CHUNK / 2; ++pair, from += 2 * rows.pitch)
-    cp_async<16>(my_spot(tiles, tile, pair), from, first_token() + 2 * pair < count);
+DEVICE uint4* my_output(const Params& p, int token, int head) {
+  return static_cast<uint4*>((p.out + my_element(p.out_pitch, token, head)).data);
 }
 
-// Activated gates may be fp32, which would not fit the tile: they are converted on the way.
-template <bool IS_BF16>
-DEVICE void load_log_decays(const Params& p, u32 tiles, int token, int head, int count) {
-  constexpr int WORDS = IS_BF16 ? 1 : 2;
-  uint4 words[CHUNK / 2][WORDS] = {};
+// A tile that the job takes as zero is loaded from past the tensor's end.
+DEVICE int first_token(const Params& p, const Task& task, int tile, Cursor at) {
+  const bool is_zero = tile == QUERIES ? task.job != OUTPUTS : tile == VALUES && task.job == MAP;
+  return is_zero ? p.tokens : task.origin + at.position;
+}
+
+// fp32 gates would not fit their tile, so the copy engine leaves them out.
+constexpr int LAST_COPIED_INPUT = GATE == LOG_DECAY_FP32 ? QUERIES : GATES;
+DEVICE const float* fp32_gates(const Params& p) { return static_cast<float*>(p.g.data); }
+
+// By one lane.
+template <int FIRST, int LAST>
+DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor at, Mbarrier& landed) {
+  landed.arrive_expecting((LAST - FIRST + 1) * 2 * TILE_PITCH);
 #pragma unroll
-  for (int pair = 0; pair < CHUNK / 2; ++pair) {
-    const void* from = (p.g + my_element(p.g_pitch, token + 2 * pair, head)).data;
+  for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
+    tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
+             {task.head * HEAD_SIZE + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
+}
+
+// A stage is free too late for its load to wait on device memory, so the chunk waits in L2.
+DEVICE void prefetch_chunk(const Params& p, const Task& task, Cursor at) {
+  if (elect_one()) {
 #pragma unroll
-    for (int i = 0; i < WORDS; ++i)
-      if (first_token() + 2 * pair < count) words[pair][i] = static_cast<const uint4*>(from)[i];
+    for (int i = 0; i < 8; ++i)
+      if (i / 2 <= LAST_COPIED_INPUT || i / 2 == VALUES)
+        tma_prefetch(p.inputs[i / 2],
+                     {task.head * HEAD_SIZE + i % 2 * 64, first_token(p, task, i / 2, at)});
   }
-  const auto convert = [](u32 low, u32 high) {
-    constexpr float unit = LOG2E * DECAY_UNIT;
-    return pack_decays(__uint_as_float(low) * unit, __uint_as_float(high) * unit);
+  if (GATE == LOG_DECAY_FP32 && lane_index() < at.count()) {
+    const i64 token = task.origin + at.position + lane_index();
+    bulk_prefetch(fp32_gates(p) + (token * p.g_pitch + task.head * HEAD_SIZE), HEAD_SIZE * 4);
+  }
+}
+
+DEVICE void load_fp32_gates(const Params& p, const Task& task, u32 tiles, Cursor at) {
+  const float* from = fp32_gates(p) + my_element(p.g_pitch, task.origin + at.position, task.head);
+  float4 gates[CHUNK / 2][2] = {};
+#pragma unroll
+  for (int i = 0; i < CHUNK; ++i)
+    if (my_token(i / 2) < at.count())
+      gates[i / 2][i % 2] = __ldg(reinterpret_cast<const float4*>(from + i / 2 * 2 * p.g_pitch) + i % 2);
+  const auto convert = [](float low, float high) {
+    return pack_decays(low * (LOG2E * DECAY_UNIT), high * (LOG2E * DECAY_UNIT));
   };
-  const auto widen = [&](u32 both) { return convert(both << 16, both & 0xffff0000); };
 #pragma unroll
   for (int pair = 0; pair < CHUNK / 2; ++pair) {
-    const uint4 a = words[pair][0], b = words[pair][WORDS - 1];
-    store_shared(
-        my_spot(tiles, GATES, pair),
-        IS_BF16 ? uint4{widen(a.x), widen(a.y), widen(a.z), widen(a.w)}
-                : uint4{convert(a.x, a.y), convert(a.z, a.w), convert(b.x, b.y), convert(b.z, b.w)});
+    const float4 a = gates[pair][0], b = gates[pair][1];
+    store_shared(my_spot(tiles, GATES, pair),
+                 uint4{convert(a.x, a.y), convert(a.z, a.w), convert(b.x, b.y), convert(b.z, b.w)});
   }
-}
-
-// Returns once the chunk has landed. Past `count`, a key and a beta of zero leave the state alone.
-DEVICE void load_chunk(const Params& p, const Task& task, u32 tiles, Factors& factors, Cursor at) {
-  const int token = task.origin + at.position, count = at.count(), head = task.head;
-  load_tile(tiles, KEYS, p.k, token, head, count);
-  load_tile(tiles, QUERIES, p.q, token, head, task.job == OUTPUTS ? count : 0);
-  load_tile(tiles, VALUES, p.v, token, head, task.job == MAP ? 0 : count);
-  if constexpr (GATE != LOG_DECAY)
-    load_tile(tiles, GATES, {static_cast<u16*>(p.g.data), p.g_pitch}, token, head, count);
-  else if (p.g.is_bf16())
-    load_log_decays<true>(p, tiles, token, head, count);
-  else
-    load_log_decays<false>(p, tiles, token, head, count);
-  cp_async_commit();
-
-  const int lane = lane_index();
-  float beta = 0;
-  if (lane < count) {
-    beta = p.beta[(token + lane) * p.beta_pitch + head];
-    if (p.beta_is_raw) beta = fast_rcp(1 + fast_exp2(-LOG2E * beta));
-  }
-  if (lane < CHUNK) factors.beta[column_owner(lane)][column_rank(lane)] = beta;
-  cp_async_wait<0>();
   __syncwarp();
 }
 
-// A lane reads just the bytes that its own next load overwrites, so no barrier lies between.
+// Lane i gets token i's. The bits are not looked at here, so that nothing waits for them yet.
+DEVICE u32 load_beta(const Params& p, const Task& task, Cursor at) {
+  const i64 token = task.origin + at.position + min(lane_index(), at.count() - 1);
+  const void* from = (p.beta + (token * p.beta_pitch + task.head)).data;
+  return p.beta.is_bf16() ? *static_cast<const u16*>(from) : *static_cast<const u32*>(from);
+}
+
+// Boxes are whole, so a short chunk ends in other rows' tokens, or in garbage. They are replaced
+// by tokens that leave the state alone.
+DEVICE void blank_tail(u32 tiles, int first_tile, int last_tile, int count) {
+  if (count == CHUNK) return;
+#pragma unroll 1
+  for (int tile = first_tile; tile <= last_tile; ++tile) {
+    const u32 blank = tile == GATES ? NO_DECAY : 0;
+#pragma unroll 1
+    for (int pair = count / 2; pair < CHUNK / 2; ++pair)
+      if (my_token(pair) >= count)
+        store_shared(my_spot(tiles, tile, pair), uint4{blank, blank, blank, blank});
+  }
+  __syncwarp();
+}
+
+// The elected lane must wait for its stores before the VALUES tile is loaded again.
 DEVICE void store_outputs(const Params& p, const Task& task, u32 tiles, Cursor at) {
-  u16* to = p.out.data + my_element(p.out.pitch, task.origin + at.position, task.head);
-  uint4 words[CHUNK / 2];
+  const int token = task.origin + at.position;
+  if (at.count() < CHUNK) {
+#pragma unroll 1
+    for (int pair = 0; my_token(pair) < at.count(); ++pair)
+      __stwb(my_output(p, token + 2 * pair, task.head),
+             load_shared<uint4>(my_spot(tiles, VALUES, pair)));
+    __syncwarp();
+  } else if (elect_one()) {
+    fence_async_shared();  // on behalf of the warps that wrote the tile
 #pragma unroll
-  for (int pair = 0; pair < CHUNK / 2; ++pair)
-    words[pair] = load_shared<uint4>(my_spot(tiles, VALUES, pair));
-#pragma unroll
-  for (int pair = 0; pair < CHUNK / 2; ++pair, to += 2 * p.out.pitch)
-    if (first_token() + 2 * pair < at.count()) __stwb(reinterpret_cast<uint4*>(to), words[pair]);
+    for (int half = 0; half < 2; ++half)
+      tma_store(p.outputs, {task.head * HEAD_SIZE + 64 * half, token},
+                tiles + tile_offset(VALUES, 0, 8 * half));
+    store_commit();
+  }
 }
 
 // By the whole block.
 DEVICE void zero_outputs(const Params& p, int head, int begin, int end) {
-  for (int token = begin + threadIdx.x / 32 * 2; token + first_token() < end;
-       token += blockDim.x / 16)
-    *reinterpret_cast<uint4*>(p.out.data + my_element(p.out.pitch, token, head)) = uint4{};
+  for (int token = begin + threadIdx.x / 32 * 2; token + my_token(0) < end; token += blockDim.x / 16)
+    *my_output(p, token, head) = uint4{};
 }
