@@ -19,7 +19,10 @@ CALLS = {
     "dense, activated": ((2, 19), {}),
     "one token": ((3, 1), RAW | {"lower_bound": -5.0}),
     "one token, fresh": ((3, 1), {"initial_state": None}),
-    "packed, softplus": ((1, 90), RAW | {"cu_seqlens": [0, 70, 71, 90]}),
+    "packed, softplus, V first": (
+        (1, 90),
+        RAW | {"cu_seqlens": [0, 70, 71, 90], "state_v_first": True},
+    ),
     "packed, bounded, V first": (
         (1, 90),
         RAW | {"cu_seqlens": [0, 20, 90], "lower_bound": -5.0, "state_v_first": True},
@@ -161,7 +164,9 @@ def test_signatures_start_with_flas(function):
 def test_matches_fla(function, name, monkeypatch):
     monkeypatch.setenv("FLA_FLASH_KDA", "0")
     theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
-    call = make_call(*CALLS[name], "cuda", torch.bfloat16, sizes=(128, 128), heads=(4, 4))
+    call = make_call(*CALLS[name], "cuda", torch.bfloat16, sizes=(128, 128), heads=(12, 12))
+    if function == "chunk_kda" and call.get("lower_bound") == -5:
+        call["safe_gate"] = True
     for got, expected in zip(getattr(fla, function)(**call), theirs(**call), strict=True):
         assert got.dtype == expected.dtype
         # Each side has its own rounding error.

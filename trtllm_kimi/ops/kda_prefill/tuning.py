@@ -36,7 +36,9 @@ def portable_config(
         return PortableConfig(16, block_k, 4, min(32, value_size), 4, 2)
     # Hopper and Blackwell have 227 KiB of shared memory a block; others may have only 64.
     if capability(device)[0] not in (9, 10):
-        return PortableConfig(32, block_k, 2, block_v, 4, 2 if key_size <= 128 else 1)
+        # Triton 3.6 cannot pipeline narrower tiles for gfx950.
+        pipelined = 64 <= key_size <= 128 and block_v == 64
+        return PortableConfig(32, block_k, 2, block_v, 4, 2 if pipelined else 1)
     if key_size == 256 and value_size >= 128:
         # Only one program fits a multiprocessor, so give it twice the warps: 1.3x on an H200.
         return PortableConfig(32, block_k, 2, 128, 8, 3)
