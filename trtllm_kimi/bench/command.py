@@ -74,7 +74,7 @@ def suite_names() -> list[str]:
 
 def load_benchmarks(names: Sequence[str]) -> dict[str, Benchmark]:
     """Return the benchmarks that `SUITE` or `SUITE/TABLE` names select, by their full names."""
-    selected = {}
+    selected: dict[str, Benchmark] = {}
     for name in names:
         suite, _, table = name.partition("/")
         if suite not in suite_names():

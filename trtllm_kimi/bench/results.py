@@ -3,11 +3,14 @@
 import dataclasses
 import enum
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trtllm_kimi.bench.benchmark import Row, Table
 
-_SUMMARIES = {"geometric mean": statistics.geometric_mean, "least": min}
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "geometric mean": statistics.geometric_mean,
+    "least": min,
+}
 
 
 class Metric(enum.Enum):
