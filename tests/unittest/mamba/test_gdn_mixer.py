@@ -1,5 +1,7 @@
 """The Gated DeltaNet layer, against the Qwen3-Next module in transformers."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -20,7 +22,11 @@ def oracle():
     module.norm.weight.normal_()
     module.dt_bias.uniform_(-7, -2)  # Its initial value forgets everything within a token.
     x = torch.randn(75, 96)
-    return module.state_dict(), x, module(x[None])[0]
+    with pytest.MonkeyPatch.context() as patch:
+        # transformers swaps in other packages' GPU kernels where they are installed.
+        for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+            patch.setattr(qwen, name, inspect.unwrap(getattr(qwen, name)))
+        return module.state_dict(), x, module(x[None])[0]
 
 
 @pytest.mark.parametrize(

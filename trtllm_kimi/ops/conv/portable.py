@@ -15,16 +15,16 @@ from trtllm_kimi.ops.conv.portable_window import (
 )
 
 # A prefill program walks TOKENS tokens of CHANNELS channels, with UNROLL rows in flight.
-TOKENS, CHANNELS, UNROLL, WARPS = 32, 512, 8, 4
+TOKENS, CHANNELS, UNROLL, WARPS = 32, 512, 4, 4
 
 
 @triton.jit
 def _bit_range(begin: tl.tensor, end: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Set bits begin..end-1, clipped to 0..BITS-1."""
+    """Set bits begin..end-1, clipped to 0..BITS-1, where BITS is at most 32."""
     begin = tl.minimum(tl.maximum(begin, 0), BITS)
     end = tl.minimum(tl.maximum(end, begin), BITS)
     one = tl.full((), 1, tl.int64)
-    return (one << end.to(tl.int64)) - (one << begin.to(tl.int64))
+    return ((one << end.to(tl.int64)) - (one << begin.to(tl.int64))).to(tl.int32)
 
 
 @triton.jit
@@ -37,8 +37,8 @@ def _classify_tokens(
     TOKENS: tl.constexpr,
 ) -> tl.tuple:
     """Return two bit sets over a block's tokens: in a real sequence, and among its first three."""
-    real = tl.zeros((32,), tl.int64)
-    leading = tl.zeros((32,), tl.int64)
+    real = tl.zeros((32,), tl.int32)
+    leading = tl.zeros((32,), tl.int32)
     for base in range(0, num_sequences, 32):
         rows = base + tl.arange(0, 32)
         exists = rows < num_sequences
@@ -92,8 +92,7 @@ def _conv_prefill_kernel(
     """
     job = tl.program_id(0) // tl.cdiv(C, CHANNELS)
     channels = tl.program_id(0) % tl.cdiv(C, CHANNELS) * CHANNELS + tl.arange(0, CHANNELS)
-    mask = channels < C
-    taps = load_taps(weight_ptr, channels, mask)
+    mask = (channels < C) | (C % CHANNELS == 0)
     x_ptrs, out_ptrs = x_ptr + channels, out_ptr + channels
 
     if job < num_sequences:
@@ -109,7 +108,7 @@ def _conv_prefill_kernel(
         sequence = (x_ptrs + begin * x_stride, x_stride)
         leading_rows = load_tokens(sequence, begin * 0, length, mask, HISTORY)
         final = window_after(sequence, initial, length, mask)
-        history = initial
+        history, taps = initial, load_taps(weight_ptr, channels, mask)
         for i in tl.static_range(HISTORY):
             y, history = convolve(history, leading_rows[i], taps)
             tl.store(out_ptrs + (begin + i) * out_stride, y, mask & (i < length))
@@ -129,16 +128,20 @@ def _conv_prefill_kernel(
         real, leading = _classify_tokens(
             cu_seqlens_ptr, slots_ptr, num_sequences, num_slots, first, TOKENS
         )
+        taps = load_taps(weight_ptr, channels, mask)
         limit = tl.minimum(first + TOKENS, num_tokens)
+        present = _bit_range(0, limit - first, TOKENS)
+        computed, zeroed = present & real & ~leading, present & ~real
+        window = (window[0].to(tl.float32), window[1].to(tl.float32), window[2].to(tl.float32))
+        out_ptrs += first.to(tl.int64) * out_stride
         for base in range(0, TOKENS, UNROLL):
             upcoming = load_tokens(packed, first + base + UNROLL, limit, mask, UNROLL)
             for i in tl.static_range(UNROLL):
-                token = first + base + i
-                y, window = convolve(window, rows[i], taps)
-                y = tl.where((real >> (base + i)) & 1 != 0, y, 0.0)
-                mine = (token < limit) & ((leading >> (base + i)) & 1 == 0)
-                tl.store(out_ptrs + token.to(tl.int64) * out_stride, y, mask & mine)
-            rows = upcoming
+                y, window = convolve(window, rows[i].to(tl.float32), taps)
+                tl.store(out_ptrs, y, mask & (computed & (1 << i) != 0))
+                tl.store(out_ptrs, 0.0, mask & (zeroed & (1 << i) != 0))
+                out_ptrs += out_stride
+            rows, computed, zeroed = upcoming, computed >> UNROLL, zeroed >> UNROLL
 
 
 @triton.jit(do_not_specialize=["num_slots"], do_not_specialize_on_alignment=["slots_ptr"])

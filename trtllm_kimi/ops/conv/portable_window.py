@@ -50,7 +50,9 @@ def convolve(window: tl.tuple, x: tl.tensor, taps: tl.tuple) -> tl.tuple:
     total = x.to(tl.float32) * taps[HISTORY]
     for age in tl.static_range(HISTORY):
         total += window[age].to(tl.float32) * taps[age]
-    return total * tl.sigmoid(total), (window[1], window[2], x)
+    # SiLU in 6 instructions, not the 14 of `tl.sigmoid`, which would keep prefill from its floor.
+    root = tl.rsqrt(1.0 + tl.exp2(total * -1.4426950408889634))
+    return total * root * root, (window[1], window[2], x)
 
 
 @triton.jit
@@ -59,11 +61,12 @@ def load_tokens(
 ) -> tl.tuple:
     """Read COUNT consecutive tokens; those outside 0..limit-1 read as zeros."""
     ptrs, stride = x
+    ptrs += first.to(tl.int64) * stride
     rows: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        token = first + i
-        inside = mask & ((token >= 0) & (token < limit))
-        rows = rows + (tl.load(ptrs + token.to(tl.int64) * stride, inside, other=0.0),)  # noqa: RUF005
+        inside = mask & ((first + i >= 0) & (first + i < limit))
+        rows = rows + (tl.load(ptrs, inside, other=0.0),)  # noqa: RUF005
+        ptrs += stride
     return rows
 
 

@@ -51,7 +51,6 @@ def _kda_decode_kernel(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     FOLD: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     """A program takes SPAN state rows of HEADS heads of one request, ROWS at a time.
 
@@ -92,7 +91,7 @@ def _kda_decode_kernel(
             if step.conv is not None:
                 q_window, q_taps = _load_conv(step, slot, keys)
                 k_window, k_taps = _load_conv(step, slot, KEY_HEADS * K + keys)
-            upcoming = tl.load(tile_ptrs, eviction_policy=EVICT)
+            upcoming = tl.load(tile_ptrs, eviction_policy="evict_first")
             if step.conv is not None:
                 q, q_window = convolve(q_window, q, q_taps)
                 k, k_window = convolve(k_window, k, k_taps)
@@ -114,10 +113,10 @@ def _kda_decode_kernel(
         for j in tl.static_range(TILES):
             state = upcoming.to(tl.float32)
             if i + 1 < HEADS or j + 1 < TILES:
-                upcoming = tl.load(tile_ptrs + ROWS * K, eviction_policy=EVICT)
+                upcoming = tl.load(tile_ptrs + ROWS * K, eviction_policy="evict_first")
             v_part = v if TILES == 1 else tl.gather(v, j * ROWS + tl.arange(0, ROWS), 0)
             state, out_part, _ = delta_rule(state, q, k, v_part, decay, beta)
-            tl.store(tile_ptrs, state, eviction_policy=EVICT)
+            tl.store(tile_ptrs, state, eviction_policy="evict_first")
             out = tl.where(tl.arange(0, TILES)[:, None] == j, out_part[None, :], out)
             tile_ptrs += ROWS * K
         out = tl.reshape(out, (SPAN,))
@@ -136,6 +135,5 @@ def run(call: StepCall) -> None:
     group = 1 if call.conv_pool is None else heads // key_heads
     grid = (batch * heads * value_size // (group * span),)
     _kda_decode_kernel[grid](
-        *step_arguments(call), group, span, tile.rows, tile.fold, tile.evict,
-        num_warps=tile.warps, maxnreg=tile.maxnreg,
-    )  # fmt: skip
+        *step_arguments(call), group, span, tile.rows, tile.fold, num_warps=tile.warps
+    )

@@ -145,5 +145,5 @@ def verify(call: StepCall, records: DraftRecords, num_accepted: torch.Tensor) ->
     tile = tuning.verify_tile(key_size, call.out.shape[2])
     _kda_verify_kernel[(batch * key_heads,)](
         *step_arguments(call), *map(rows_of, records), num_accepted, tokens // batch,
-        records.capacity, tile.fold, num_warps=tile.warps, maxnreg=tile.maxnreg,
+        records.capacity, tile.fold, num_warps=tile.warps,
     )  # fmt: skip

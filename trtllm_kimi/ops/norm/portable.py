@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 # Elements and warps a program.
-TILE, WARPS = 2048, 4
+TILE, WARPS = 1024, 4
 
 
 @triton.jit
