@@ -114,7 +114,10 @@ class Step:
         peers.vllm_ops("_flashmla_extension_C")  # Absence is found here, not in mid-step.
         mla = copy.copy(self.mla)
         mla.fmha_manager = FmhaManager(mla.attn, (_FlashMlaFmha, FallbackFmha))
-        return self._bind(*(_FlaMixer(mixer, self.metadata) for mixer in self.mixers), mla)
+        # One tensor for all layers: FLA keeps its chunk tables by the identity of the last few.
+        starts = self.metadata.mamba_metadata.query_start_loc
+        cu_seqlens = None if starts is None else starts.long()
+        return self._bind(*(_FlaMixer(m, self.metadata, cu_seqlens) for m in self.mixers), mla)
 
     def _bind(self, *layers: Callable[..., torch.Tensor]) -> list[Layer]:
         return [functools.partial(layer, self.x, self.metadata) for layer in layers]
@@ -123,14 +126,15 @@ class Step:
 class _FlaMixer:
     """A KDA layer on FLA's kernels, which take dense states: rows are gathered and scattered."""
 
-    def __init__(self, mixer: KdaMixer, metadata: AttentionMetadata) -> None:
+    def __init__(
+        self, mixer: KdaMixer, metadata: AttentionMetadata, cu_seqlens: torch.Tensor | None
+    ) -> None:
         cache = metadata.kv_cache_manager.mamba_layer_cache(mixer.layer_idx)
         self._mixer = mixer
         self._states = cache.temporal.clone()
         self._windows = F.pad(cache.conv, (1, 0))  # FLA keeps four inputs, not three.
         self._slots = metadata.mamba_metadata.state_indices.long()
-        starts = metadata.mamba_metadata.query_start_loc
-        self._cu_seqlens = None if starts is None else starts.long()
+        self._cu_seqlens = cu_seqlens
         self._conv, self._kda = peers.fla("modules.causal_conv1d"), peers.fla("ops.kda")
         self._norm = peers.fla("modules.norm.fused_norm_gate").rms_norm_gated
 

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(dtype: torch.dtype, device: torch.device) -> Tiling:
-    """Return the largest tiling that the GPU's shared memory holds."""
+    """Return a tiling that fits shared memory. Hopper's tile was the fastest of four timed."""
     if dtype == torch.float32:
         return Tiling(32, 16, 4, 1)
     if capability(device)[0] in (9, 10):
