@@ -20,6 +20,7 @@ l0_cpu:
   - unittest/ops
   - unittest/plugin
   - unittest/test_cli.py
+  - unittest/test_docs.py
   - unittest/test_fla.py
   - unittest/test_hf.py
   - unittest/test_imports.py

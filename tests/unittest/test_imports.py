@@ -1,8 +1,6 @@
 """What importing the package needs and touches, seen from a new interpreter."""
 
-import importlib
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -65,13 +63,3 @@ def test_imports_run_one_way(package, above_it):
         for name in above_it.split():
             assert f"from trtllm_kimi.{name}" not in source, path
             assert f"import trtllm_kimi.{name}" not in source, path
-
-
-def test_documented_public_surface_is_what_the_modules_export():
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(trtllm_kimi[\w.]*)` \| (.*) \|$", page, re.MULTILINE)
-    assert rows
-    for name, names in rows:
-        module = importlib.import_module(name)
-        assert re.findall(r"\w+", names) == module.__all__
-        assert all(hasattr(module, each) for each in module.__all__)
