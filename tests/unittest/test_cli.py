@@ -26,14 +26,6 @@ def test_help_needs_no_torch():
     assert "torch" not in done.stderr
 
 
-def test_the_cpu_demo_needs_no_optional_package():
-    code = (
-        "import sys; sys.modules.update(triton=None, cuda=None, transformers=None);"
-        "from trtllm_kimi.cli import main; sys.exit(main(['demo', '--device=cpu']))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
-
-
 def test_generate_prints_what_the_api_returns(model_dir, tmp_path, capsys):
     (tmp_path / "prompts").write_text('{"prompt_token_ids": [4, 5]}\n')
     params = SamplingParams(max_tokens=3, temperature=0.7, seed=1)

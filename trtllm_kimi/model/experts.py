@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
+from torch.nn.functional import embedding
 
 from trtllm_kimi.model.config import MXFP4_GROUP, ModelConfig
 from trtllm_kimi.model.layers import empty_parameter
@@ -54,16 +55,16 @@ class Mxfp4ExpertMatrices(nn.Module):
         )
         nibbles = [*_E2M1, *(-value for value in _E2M1)]
         pairs = [(low, high) for high in nibbles for low in nibbles]
-        scales = [2.0 ** (byte - 127) for byte in range(255)] + [float("nan")]
+        scales = [[2.0 ** (byte - 127)] for byte in range(255)] + [[float("nan")]]
         self.register_buffer("byte_values", torch.tensor(pairs, device=device, dtype=dtype))
         self.register_buffer("scale_values", torch.tensor(scales, device=device, dtype=dtype))
 
     def forward(self, experts: torch.Tensor) -> torch.Tensor:
         """Return the unpacked matrices `[N, out, in]` of `experts [N]`."""
         packed = self.weight_packed.index_select(0, experts).int()
-        scales = self.scale_values[self.weight_scale.index_select(0, experts).int()]
-        groups = self.byte_values[packed].view(*scales.shape, MXFP4_GROUP)
-        return groups.mul_(scales[..., None]).flatten(2)
+        scales = embedding(self.weight_scale.index_select(0, experts).int(), self.scale_values)
+        groups = embedding(packed, self.byte_values).view(*scales.shape[:3], MXFP4_GROUP)
+        return groups.mul_(scales).flatten(2)
 
 
 class RoutedExperts(nn.Module):

@@ -24,13 +24,18 @@ Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 
 def write_random_checkpoint(
-    folder: Path, hidden_size: int, num_heads: int, q_lora_rank: int
+    folder: Path, hidden_size: int, num_heads: int, q_lora_rank: int, **changes: Any
 ) -> None:
-    """Write three KDA layers and one MLA layer in K3's format, with a byte-level tokenizer."""
+    """Write three KDA layers and one MLA layer in K3's format, with a byte-level tokenizer.
+
+    `changes` replace keys of the text model's config.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty; choose a new folder for the checkpoint")
     folder.mkdir(parents=True, exist_ok=True)
-    files = {"config.json": _config(hidden_size, num_heads, q_lora_rank), **_tokenizer_files()}
+    config = _config(hidden_size, num_heads, q_lora_rank)
+    config["text_config"] |= changes
+    files = {"config.json": config, **_tokenizer_files()}
     for name, contents in files.items():
         (folder / name).write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
 
@@ -114,7 +119,7 @@ def _model_shapes(config: ModelConfig) -> Shapes:
     yield "model.embed_tokens.weight", (config.vocab_size, hidden)
     yield "lm_head.weight", (config.vocab_size, hidden)
     yield "model.norm.weight", (hidden,)
-    yield from _under("model.output_attn_res_", _residual_shapes(hidden))
+    yield from _under("model.output_attn_res_", _residual_shapes(config))
     for index in range(config.num_hidden_layers):
         yield from _under(f"model.layers.{index}.", _layer_shapes(config, index))
 
@@ -123,8 +128,8 @@ def _layer_shapes(config: ModelConfig, index: int) -> Shapes:
     hidden = config.hidden_size
     yield "input_layernorm.weight", (hidden,)
     yield "post_attention_layernorm.weight", (hidden,)
-    yield from _under("self_attention_res_", _residual_shapes(hidden))
-    yield from _under("mlp_res_", _residual_shapes(hidden))
+    yield from _under("self_attention_res_", _residual_shapes(config))
+    yield from _under("mlp_res_", _residual_shapes(config))
     attention = _kda_shapes if index in config.kda_layers else _mla_shapes
     yield from _under("self_attn.", attention(config))
     if index < config.first_k_dense_replace:
@@ -133,9 +138,10 @@ def _layer_shapes(config: ModelConfig, index: int) -> Shapes:
         yield from _under("block_sparse_moe.", _moe_shapes(config))
 
 
-def _residual_shapes(hidden: int) -> Shapes:
-    yield "norm.weight", (hidden,)
-    yield "proj.weight", (1, hidden)
+def _residual_shapes(config: ModelConfig) -> Shapes:
+    if config.attn_res_block_size is not None:
+        yield "norm.weight", (config.hidden_size,)
+        yield "proj.weight", (1, config.hidden_size)
 
 
 def _kda_shapes(config: ModelConfig) -> Shapes:

@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.serving import (
     DEVICES,
@@ -20,6 +19,8 @@ from tests.serving import (
 )
 from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams
 from trtllm_kimi.executor.cross_check import solo_errors
+from trtllm_kimi.model.config import read_config
+from trtllm_kimi.model.random_checkpoint import SMALL, write_random_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -91,23 +92,12 @@ def test_float32_on_the_gpu_matches_the_cpu(llm, model_dir):
     assert solo_errors(llm, on_gpu).max() < 1e-4
 
 
-@pytest.mark.parametrize("layer", [0, 3], ids=["KDA", "MLA"])
-def test_a_model_may_have_one_kind_of_layer(model_copy, layer):
-    config = json.loads((model_copy / "config.json").read_text())
-    text_config = config["text_config"]
-    text_config |= {"num_hidden_layers": 1, "first_k_dense_replace": int(layer == 0)}
-    kinds = ["kda_layers", "full_attn_layers"]
-    text_config["linear_attn_config"] |= dict(
-        zip(kinds, [[], [1]] if layer else [[1], []], strict=True)
-    )
-    (model_copy / "config.json").write_text(json.dumps(config))
-    kept = {
-        name.replace(f"layers.{layer}.", "layers.0."): tensor.clone()
-        for name, tensor in load_file(model_copy / "model.safetensors").items()
-        if "layers." not in name or f"layers.{layer}." in name
-    }
-    save_file(kept, model_copy / "model.safetensors")
-    llm = make_llm(model_copy, cache={"enable_block_reuse": True}, speculative_config={})
+@pytest.mark.parametrize("kind", ["kda_layers", "full_attn_layers"])
+def test_a_model_may_have_one_kind_of_layer(model_dir, tmp_path, kind):
+    layers = {"kda_layers": [], "full_attn_layers": []} | {kind: [1]}
+    section = read_config(model_dir).linear_attn_config.model_dump() | layers
+    write_random_checkpoint(tmp_path, **SMALL, num_hidden_layers=1, linear_attn_config=section)
+    llm = make_llm(tmp_path, cache={"enable_block_reuse": True}, speculative_config={})
     results = [llm.generate(random_prompt(18), with_logits(3)) for _ in range(2)]
     assert results[1].cached_tokens == 16
     assert_matches_solo_runs(llm, results)

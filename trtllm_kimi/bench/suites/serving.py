@@ -1,4 +1,8 @@
-"""The executor on the demo's model: four layers with K3's attention dimensions for a TP8 rank."""
+"""The executor on four layers with K3's attention dimensions for a TP8 rank.
+
+The model is the demo's without its experts and attention residuals, whose untuned PyTorch would
+take more time than the attention.
+"""
 
 import functools
 import multiprocessing
@@ -47,7 +51,9 @@ def benchmarks() -> list[Benchmark]:
 @functools.cache
 def _checkpoint() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
-    write_random_checkpoint(Path(folder.name), **K3_TP8)
+    write_random_checkpoint(
+        Path(folder.name), **K3_TP8, first_k_dense_replace=4, attn_res_block_size=None
+    )
     return folder
 
 
