@@ -4,6 +4,8 @@ Only the attention layers' `forward` changes. Weights stay where they are, and a
 the switch on can be continued with it off, or the other way round.
 """
 
+import abc
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,7 @@ from trtllm_kimi.ops.tiers import warn_once
 __all__ = ["disable", "enable"]
 
 _PAGE = 64
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # By layer and transformers version.
 
 
 def enable(model: nn.Module) -> None:
@@ -36,6 +39,12 @@ def enable(model: nn.Module) -> None:
     for layer, _ in layers:
         if any(parameter.is_meta for parameter in layer.parameters()):
             raise ValueError(f"layer {layer.layer_idx} has offloaded or unloaded weights")
+        if unknown := set(_parameter_names(layer)) - {
+            "hidden_states",
+            "attention_mask",
+            *_CACHE_NAMES,
+        }:
+            raise ValueError(f"this transformers passes {sorted(unknown)}, which we would ignore")
         if getattr(layer, "activation", "silu") != "silu":
             raise ValueError(f"our conv ends in SiLU, but hidden_act is {layer.activation!r}")
     for layer, forward_class in layers:
@@ -69,42 +78,61 @@ def _attention_layers(model: nn.Module) -> list[tuple[Any, type["_Forward"]]]:
     return layers
 
 
+def _parameter_names(layer: nn.Module) -> list[str]:
+    _, *names = inspect.signature(type(layer).forward).parameters
+    return [name for name in names if name != "kwargs"]
+
+
 def _forward_name(layer: nn.Module) -> str:
     """Accelerate's device hooks own `forward`, and call the layer's under another name."""
     return "_old_forward" if hasattr(layer, "_old_forward") else "forward"
 
 
-class _Forward:
+class _Forward(abc.ABC):
     """Stands in for one layer's `forward`."""
 
     def __init__(self, layer: Any, stock: Callable[..., Any]) -> None:
         self.layer, self.stock = layer, stock
+        self._names = _parameter_names(layer)
 
-    def _declines(self, hidden_states: torch.Tensor, reason: str | None) -> bool:
-        if torch.is_grad_enabled():
-            tensors = (hidden_states, *self.layer.parameters())
-            if any(tensor.requires_grad for tensor in tensors):
-                reason = "gradients are needed; use torch.no_grad() for inference"
-        if reason is not None:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(self._names, args, strict=False)) | kwargs
+        x, mask = named["hidden_states"], named.get("attention_mask")
+        cache = next((named[name] for name in _CACHE_NAMES if name in named), None)
+        if self._covers(x, cache):
+            reason = self._common_refusal(x, cache) or self._refusal(cache, mask, named)
+            if reason is None:
+                return self._run(x, cache, mask)
             warn_once(f"trtllm_kimi.hf: running the stock {type(self.layer).__name__}: {reason}")
-        return reason is not None
+        return self.stock(*args, **kwargs)
+
+    def _common_refusal(self, x: torch.Tensor, cache: Any) -> str | None:
+        if cache is not None and not hasattr(cache, "layers"):
+            return f"the cache is a {type(cache).__name__}"
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.layer.parameters())):
+            return "gradients are needed; use torch.no_grad() for inference"
+        return None
+
+    def _covers(self, hidden_states: torch.Tensor, cache: Any) -> bool:
+        """Tell whether we have a kernel for this kind of step at all."""
+        return True
+
+    @abc.abstractmethod
+    def _refusal(self, cache: Any, mask: torch.Tensor | None, named: dict[str, Any]) -> str | None:
+        """Say why this call has to be the stock layer's, if it does."""
+
+    @abc.abstractmethod
+    def _run(self, hidden_states: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
+        """Return what the stock layer would."""
 
 
 class _KdaForward(_Forward):
-    def __call__(
-        self,
-        hidden_states: torch.Tensor,
-        cache_params: Any = None,
-        attention_mask: torch.Tensor | None = None,
-        **kwargs: Any,
-    ) -> torch.Tensor:
+    def _run(self, hidden_states: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         layer = self.layer
-        cache = None if cache_params is None else cache_params.layers[layer.layer_idx]
-        if self._declines(hidden_states, self._refusal(cache, kwargs)):
-            return self.stock(hidden_states, cache_params, attention_mask, **kwargs)
+        cache = None if cache is None else cache.layers[layer.layer_idx]
         batch, length, _ = hidden_states.shape
-        if attention_mask is not None:  # As in the stock layer, padding is a row of zeros.
-            hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
+        if mask is not None:  # As in the stock layer, padding is a row of zeros.
+            hidden_states = hidden_states * mask[..., None].to(hidden_states.dtype)
         x = hidden_states.flatten(0, 1)
         qkv = layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
         resumed = cache is not None and cache.has_previous_state[0]
@@ -116,13 +144,14 @@ class _KdaForward(_Forward):
             out = self._prefill(x, qkv, windows, states, slots, resumed)
         if cache is not None:
             cache.has_previous_state[0] = True
+            if hasattr(cache, "cumulative_length_linear"):  # Newer versions count tokens here.
+                cache.cumulative_length_linear.add_(length)
         return layer.o_proj(out.view(batch, length, -1))
 
-    @staticmethod
-    def _refusal(cache: Any, kwargs: dict[str, Any]) -> str | None:
-        if cache is not None and cache.record_past:
+    def _refusal(self, cache: Any, mask: torch.Tensor | None, named: dict[str, Any]) -> str | None:
+        if cache is not None and cache.layers[self.layer.layer_idx].record_past:
             return "the cache records its past for rollback"
-        if kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None:
+        if named.get("cu_seqlens") is not None or named.get("seq_idx") is not None:
             return "the batch is packed"
         return None
 
@@ -216,29 +245,21 @@ class _KdaForward(_Forward):
 class _MlaForward(_Forward):
     """Decode in the absorbed form. The stock layer expands the whole cache for every token."""
 
-    def __call__(
-        self,
-        hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None,
-        past_key_values: Any = None,
-        **kwargs: Any,
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        is_decode = hidden_states.shape[1] == 1 and past_key_values is not None
-        if not is_decode or self._declines(hidden_states, self._refusal(attention_mask)):
-            return self.stock(hidden_states, attention_mask, past_key_values, **kwargs)
+    def _covers(self, hidden_states: torch.Tensor, cache: Any) -> bool:
+        return hidden_states.shape[1] == 1 and cache is not None
+
+    def _run(self, hidden_states: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         layer, x = self.layer, hidden_states[:, 0]
         latent, shared = layer.kv_a_proj_with_mqa(x)[:, None, None].split(LATENT_DIM, dim=-1)
-        latent, shared = past_key_values.update(
-            layer.kv_a_layernorm(latent), shared, layer.layer_idx
-        )
+        latent, shared = cache.update(layer.kv_a_layernorm(latent), shared, layer.layer_idx)
         up = layer.kv_b_proj.weight.view(layer.num_heads, -1, LATENT_DIM)
         key_up, value_up = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
         q = self._absorbed_query(x, key_up)
-        out = mla_decode(q, *_paged(latent, shared, attention_mask), bmm1_scale=layer.scaling)
+        out = mla_decode(q, *_paged(latent, shared, mask), bmm1_scale=layer.scaling)
         values = torch.bmm(out.transpose(0, 1), value_up.mT).transpose(0, 1)
         return layer.o_proj(values.reshape(len(x), 1, -1)), None
 
-    def _refusal(self, mask: torch.Tensor | None) -> str | None:
+    def _refusal(self, cache: Any, mask: torch.Tensor | None, named: dict[str, Any]) -> str | None:
         layer = self.layer
         if layer.config._attn_implementation != "sdpa":
             return "attn_implementation is not 'sdpa'"

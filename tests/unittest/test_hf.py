@@ -50,6 +50,8 @@ def stepwise_logits(model, ids, cuts, before_step=lambda step: None):
         output = model(part, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         logits.append(output.logits)
+    counted = getattr(cache.layers[0], "cumulative_length_linear", ids.shape[1])
+    assert counted == cache.get_seq_length() == ids.shape[1]
     return torch.cat(logits, dim=1)
 
 
@@ -145,6 +147,12 @@ def test_eager_attention_keeps_its_weights():
     with record_tiers() as taken:
         assert relative_error(stepwise_logits(model, PROMPTS, [8]), expected) < 1e-4
     assert "kda_decode" in taken and "mla_decode" not in taken
+
+
+def test_a_layer_with_a_parameter_that_we_do_not_know_is_refused(monkeypatch):
+    monkeypatch.setattr(stock.KimiLinearAttention, "forward", lambda self, hidden_states, past: 0)
+    with pytest.raises(ValueError, match="past"):
+        hf.enable(small_model())
 
 
 @pytest.mark.parametrize(

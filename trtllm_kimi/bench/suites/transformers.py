@@ -33,7 +33,7 @@ _CONFIG = {
 }
 _PARTS = {"KDA layer": 0, "MLA layer": 3, "4 layers": None}
 _TOLERANCE = 0.03  # Two bf16 runs through four layers.
-_REPEATS = 7
+_REPEATS = 11
 
 
 class _Case(NamedTuple):
@@ -47,12 +47,12 @@ class _Case(NamedTuple):
         return f"{self.part}, {step} {self.batch} x {self.tokens}"
 
 
-_CASES = tuple(
-    _Case(part, batch, tokens, is_decode)
-    for is_decode in (False, True)
-    for part in _PARTS
-    for batch, tokens in ((1, 8192), (8, 1024))
-    if is_decode or part != "MLA layer"  # Its prefill is the stock one either way.
+_SIZES = ((1, 8192), (8, 1024))
+_CASES = (
+    # An MLA layer's prefill is the stock one either way.
+    *(_Case(part, *size, False) for part in ("KDA layer", "4 layers") for size in _SIZES),
+    *(_Case(part, *size, True) for part in _PARTS for size in _SIZES),
+    _Case("MLA layer", 4, 16384, True),
 )
 
 
