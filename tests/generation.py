@@ -4,11 +4,14 @@ The model shares no code with the ops, their references included.
 """
 
 import dataclasses
+import math
 
 import torch
 import torch.nn.functional as F
 
 from tests.numerics import relative_error
+from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
+from trtllm_kimi.ops.tiers import Tier
 
 # One rounding of the output to the activation dtype; float32 sums elsewhere.
 OUTPUT_LIMIT = {torch.float32: 1e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
@@ -42,10 +45,15 @@ def spaced(*shape, dtype, device):
 
 
 class Layer:
-    """Parameters and pools, with a float64 twin of the pools that `expect` advances."""
+    """Parameters and pools, with a float64 twin of the pools that `expect` advances.
+
+    On the Hopper tier, heads have the one size that it takes.
+    """
 
     def __init__(self, form, backend, slots=5, state_dtype=torch.float32):
         torch.manual_seed(0)
+        if backend.tier is Tier.HOPPER:
+            form = dataclasses.replace(form, key_size=128, value_size=128)
         self.form, self.dtype, self.device = form, backend.dtype, backend.device
         keys, values = form.key_heads * form.key_size, form.heads * form.value_size
         gates = form.heads * (1 if form.gdn else form.key_size)
@@ -165,3 +173,31 @@ def capture(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+class Speculating(Layer):
+    """A layer with records, which start as NaN."""
+
+    def __init__(self, form, backend, capacity=8, **options):
+        super().__init__(form, backend, **options)
+        self.conv_pool = self.windows if form.conv else None
+        self.records = DraftRecords.allocate(capacity, self.state, self.conv_pool)
+        for record in self.records:
+            if record is not None:
+                record.fill_(math.nan)
+
+    def verify(self, tokens, slots, accepted):
+        call = self.arguments(tokens, slots)
+        out = torch.full_like(call["v"], math.nan)
+        return kda_verify(
+            **call, records=self.records, num_accepted=self.indices(accepted), out=out
+        )
+
+    def commit(self, slots, accepted):
+        kda_commit(
+            state_pool=self.state,
+            conv_pool=self.conv_pool,
+            records=self.records,
+            state_indices=self.indices(slots),
+            num_accepted=self.indices(accepted),
+        )

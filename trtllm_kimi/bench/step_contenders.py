@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from trtllm_kimi.bench import peers
-from trtllm_kimi.bench.comparison import Call, Contender
+from trtllm_kimi.bench.comparison import Call, Contender, each_tier
 from trtllm_kimi.bench.step_problem import SIZE, StepProblem, run_step
 from trtllm_kimi.ops.conv.reference import convolve
 from trtllm_kimi.ops.tiers import Tier, force_tier
@@ -84,7 +84,7 @@ def _vllm_fused(problem: StepProblem) -> Call:
     return call
 
 
-OURS = Contender("triton", lambda problem: functools.partial(run_step, problem), Tier.TRITON)
+OURS = each_tier(lambda problem: functools.partial(run_step, problem))
 SEQUENTIAL = Contender("sequential", _sequential)
 FLA = Contender("FLA", _fla_recurrence)
 FLA_THREE_KERNELS = Contender("FLA x3", _fla_three_kernels)

@@ -16,7 +16,7 @@ GOLDENS = {
     "kimi-k3-tiny": KdaConfig(256, 4, gate_lower_bound=-5.0, full_rank_output_gate=True),
     "kimi-linear-tiny": KdaConfig(192, 4),
 }
-SMALL = KdaConfig(64, 1, head_dim=64, gate_lower_bound=-5.0, full_rank_output_gate=True)
+SMALL = KdaConfig(64, 1, gate_lower_bound=-5.0, full_rank_output_gate=True)
 STRATEGIES = ["merged_low_rank", "composed"]
 # Three mantissa bits in both operands of q, k and v: about 3.7% in each before the layer.
 FP8_LIMIT = 0.1

@@ -25,8 +25,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_matches_the_model(backend, form):
-    layer, slots = Layer(form, backend), [3, 0]
+def test_matches_the_model(tuned_backend, form):
+    layer, slots = Layer(form, tuned_backend), [3, 0]
     for _ in range(2):
         tokens = layer.tokens(2)
         got = kda_decode(**layer.arguments(tokens, slots))
@@ -59,8 +59,8 @@ def test_each_flag_takes_over_its_part_of_the_preamble(backend, l2_norm, gate, s
     layer.assert_pools()
 
 
-def test_bf16_pool_costs_one_rounding_a_step(backend):
-    layer = Layer(Form(), backend, slots=1, state_dtype=torch.bfloat16)
+def test_bf16_pool_costs_one_rounding_a_step(tuned_backend):
+    layer = Layer(Form(), tuned_backend, slots=1, state_dtype=torch.bfloat16)
     tokens = layer.tokens(1)
     layer.assert_output(kda_decode(**layer.arguments(tokens, [0])), layer.expect(tokens, 0))
     assert relative_error(layer.state, layer.exact_state) < 2**-8
@@ -68,8 +68,9 @@ def test_bf16_pool_costs_one_rounding_a_step(backend):
 
 @pytest.mark.parametrize("form", [GDN, BARE], ids=["fused", "bare"])
 @pytest.mark.parametrize("slots", [[-1, 3], [0, -1], [5, 4], [-1, 2**32]])
-def test_padding_touches_no_slot_and_gives_zeros(backend, form, slots):
-    layer = Layer(form, backend)
+@pytest.mark.emulated
+def test_padding_touches_no_slot_and_gives_zeros(tuned_backend, form, slots):
+    layer = Layer(form, tuned_backend)
     state, windows, tokens = layer.state.clone(), layer.windows.clone(), layer.tokens(2)
     call = layer.arguments(tokens, layer.indices(slots, torch.int64))
     out = kda_decode(**call, out=torch.full_like(call["v"], math.nan))
@@ -84,8 +85,9 @@ def test_padding_touches_no_slot_and_gives_zeros(backend, form, slots):
     layer.assert_pools()
 
 
-def test_rows_sharing_a_dummy_slot_leave_the_others_alone(backend):
-    layer = Layer(Form(), backend)
+@pytest.mark.emulated
+def test_rows_sharing_a_dummy_slot_leave_the_others_alone(tuned_backend):
+    layer = Layer(Form(), tuned_backend)
     layer.state[4] = math.nan
     tokens = layer.tokens(3)
     got = kda_decode(**layer.arguments(tokens, [4, 1, 4]))
@@ -93,9 +95,10 @@ def test_rows_sharing_a_dummy_slot_leave_the_others_alone(backend):
     assert relative_error(layer.state[:4], layer.exact_state[:4]) < 1e-5
 
 
-def test_empty_batch(backend):
-    layer = Layer(Form(), backend)
-    assert kda_decode(**layer.arguments(layer.tokens(0), [])).shape == (0, 2, 32)
+@pytest.mark.emulated
+def test_empty_batch(tuned_backend):
+    layer = Layer(Form(), tuned_backend)
+    assert kda_decode(**layer.arguments(layer.tokens(0), [])).shape[:2] == (0, 2)
     layer.assert_pools()
 
 
@@ -125,13 +128,14 @@ def test_slow_channels_forget_unless_the_pool_is_bf16(backend, steps):
 
 
 @pytest.mark.parametrize("conv", [False, True])
-def test_beta_and_slots_need_no_alignment(backend, conv):
-    strided, compact = (Layer(Form(6, 6, conv=conv, norm=conv), backend) for _ in range(2))
+@pytest.mark.emulated
+def test_beta_and_slots_need_no_alignment(tuned_backend, conv):
+    strided, compact = (Layer(Form(6, 6, conv=conv, norm=conv), tuned_backend) for _ in range(2))
     tokens = strided.tokens(2)
     call = strided.arguments(tokens, [2, 1])
     call["beta"] = F.pad(call["beta"], (1, 0))[:, 1:]
     copies = {name: x.clone() for name, x in call.items() if name in ("q", "k", "v", "g", "beta")}
-    expected = kda_decode(**compact.arguments(tokens, int32(backend, 2, 1)) | copies)
+    expected = kda_decode(**compact.arguments(tokens, int32(tuned_backend, 2, 1)) | copies)
     assert torch.equal(kda_decode(**call), expected)
     assert torch.equal(strided.state, compact.state)
 

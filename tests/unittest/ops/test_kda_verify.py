@@ -6,48 +6,20 @@ import math
 import pytest
 import torch
 
-from tests.generation import BARE, GDN, K3, OUTPUT_LIMIT, Form, Layer, int32, probe
+from tests.generation import BARE, GDN, K3, OUTPUT_LIMIT, Form, Layer, Speculating, int32, probe
 from tests.numerics import relative_error
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
 from trtllm_kimi.ops.tiers import Tier, force_tier
 
 
-class Speculating(Layer):
-    """A layer with records, which start as NaN."""
-
-    def __init__(self, form, backend, capacity=4, **options):
-        super().__init__(form, backend, **options)
-        self.conv_pool = self.windows if form.conv else None
-        self.records = DraftRecords.allocate(capacity, self.state, self.conv_pool)
-        for record in self.records:
-            if record is not None:
-                record.fill_(math.nan)
-
-    def verify(self, tokens, slots, accepted):
-        call = self.arguments(tokens, slots)
-        out = torch.full_like(call["v"], math.nan)
-        return kda_verify(
-            **call, records=self.records, num_accepted=self.indices(accepted), out=out
-        )
-
-    def commit(self, slots, accepted):
-        kda_commit(
-            state_pool=self.state,
-            conv_pool=self.conv_pool,
-            records=self.records,
-            state_indices=self.indices(slots),
-            num_accepted=self.indices(accepted),
-        )
-
-
 @pytest.mark.parametrize("form", [K3, BARE, GDN], ids=["k3", "bare", "gdn"])
-def test_verify_equals_repeated_decode_and_commits_nothing(backend, form):
-    layer, decoding = Speculating(form, backend), Layer(form, backend)
+def test_verify_equals_repeated_decode_and_commits_nothing(tuned_backend, form):
+    layer, decoding = Speculating(form, tuned_backend), Layer(form, tuned_backend)
     tokens = layer.tokens(3)
     got = layer.verify(tokens, [2], [0])
     expected = torch.cat([kda_decode(**decoding.arguments(token[None], [2])) for token in tokens])
-    assert relative_error(got, expected) < OUTPUT_LIMIT[backend.dtype] / 4
+    assert relative_error(got, expected) < OUTPUT_LIMIT[tuned_backend.dtype] / 4
     assert torch.equal(layer.state.double(), layer.exact_state)
     layer.assert_pools()
     layer.commit([2], [3])
@@ -65,8 +37,9 @@ def test_verify_equals_repeated_decode_and_commits_nothing(backend, form):
         ),
     ],
 )
-def test_fused_equals_sequential_over_rounds(backend, form):
-    layer, sequential = (Speculating(form, backend, capacity=8) for _ in range(2))
+@pytest.mark.emulated
+def test_fused_equals_sequential_over_rounds(tuned_backend, form):
+    layer, sequential = (Speculating(form, tuned_backend) for _ in range(2))
     pending = {0: 0, 3: 0}
     # Tokens a request, and what each slot then keeps. The requests change places.
     for count, kept in (2, {3: 1, 0: 2}), (8, {0: 8, 3: 0}), (1, {3: 1, 0: 0}), (3, {3: 2, 0: 3}):
@@ -74,7 +47,10 @@ def test_fused_equals_sequential_over_rounds(backend, form):
         step = (tokens, slots, [pending[slot] for slot in slots])
         got = layer.verify(*step)
         with force_tier(Tier.REFERENCE):
-            assert relative_error(got, sequential.verify(*step)) < OUTPUT_LIMIT[backend.dtype] / 4
+            assert (
+                relative_error(got, sequential.verify(*step))
+                < OUTPUT_LIMIT[tuned_backend.dtype] / 4
+            )
         assert relative_error(layer.state, sequential.state) < 1e-6
         layer.assert_pools()
         rows = zip(tokens.split(count), slots, strict=True)
@@ -84,8 +60,9 @@ def test_fused_equals_sequential_over_rounds(backend, form):
     layer.assert_pools()
 
 
-def test_padding_rows_and_padding_tokens_affect_nothing(backend):
-    layer = Speculating(GDN, backend)
+@pytest.mark.emulated
+def test_padding_rows_and_padding_tokens_affect_nothing(tuned_backend):
+    layer = Speculating(GDN, tuned_backend)
     tokens = layer.tokens(6)
     tokens[:2] = tokens[3:] = math.nan
     got = layer.verify(tokens, [-1, 4, 5], [2, 0, 1])
@@ -96,8 +73,8 @@ def test_padding_rows_and_padding_tokens_affect_nothing(backend):
     layer.assert_pools()
 
 
-def test_bf16_pool(backend):
-    layer = Speculating(Form(), backend, slots=1, state_dtype=torch.bfloat16)
+def test_bf16_pool(tuned_backend):
+    layer = Speculating(Form(), tuned_backend, slots=1, state_dtype=torch.bfloat16)
     tokens = layer.tokens(3)
     layer.assert_output(layer.verify(tokens, [0], [0]), layer.expect(tokens, 0, 2))
     layer.commit([0], [2])

@@ -15,7 +15,7 @@ from trtllm_kimi.ops.conv.portable_window import (
 )
 
 # A prefill program walks TOKENS tokens of CHANNELS channels, with UNROLL rows in flight.
-TOKENS, CHANNELS, UNROLL, WARPS = 32, 512, 4, 4
+TOKENS, CHANNELS, UNROLL, WARPS = 32, 128, 4, 1
 
 
 @triton.jit

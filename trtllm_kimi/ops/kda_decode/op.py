@@ -3,7 +3,7 @@
 import torch
 
 from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, resolve_output
-from trtllm_kimi.ops.kda_decode import reference
+from trtllm_kimi.ops.kda_decode import hopper, reference
 from trtllm_kimi.ops.kda_decode.call import StepCall, check_stages, kernel_refusal
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.pool_rows import check_indices
@@ -107,8 +107,14 @@ def _run(
         inputs, out, state_pool, state_indices,
         conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
-    tiers = {Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype)}
-    if select_tier("kda_decode", q.device, tiers) is Tier.TRITON:
+    tiers = {
+        Tier.HOPPER: lambda: hopper.refusal(call),
+        Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype),
+    }
+    tier = select_tier("kda_decode", q.device, tiers)
+    if tier is Tier.HOPPER:
+        hopper.run(call)
+    elif tier is Tier.TRITON:
         from trtllm_kimi.ops.kda_decode import portable
 
         portable.run(call)

@@ -10,6 +10,7 @@ from trtllm_kimi.ops.kda_common import (
     check_inputs,
     resolve_output,
 )
+from trtllm_kimi.ops.kda_decode import hopper
 from trtllm_kimi.ops.kda_decode.call import StepCall, check_stages, kernel_refusal
 from trtllm_kimi.ops.kda_verify import reference
 from trtllm_kimi.ops.kda_verify.records import DraftRecords, check_records
@@ -148,13 +149,20 @@ def _verify(
         inputs, out, state_pool, state_indices,
         conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
-    run = reference.verify
-    tiers = {Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype)}
-    if select_tier("kda_verify", q.device, tiers) is Tier.TRITON:
+    records, drafts = DraftRecords(steps, conv_inputs), (steps, conv_inputs, num_accepted)
+    tiers = {
+        Tier.HOPPER: lambda: hopper.refusal(call, drafts),
+        Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype),
+    }
+    tier = select_tier("kda_verify", q.device, tiers)
+    if tier is Tier.HOPPER:
+        hopper.run(call, drafts)
+    elif tier is Tier.TRITON:
         from trtllm_kimi.ops.kda_verify import portable
 
-        run = portable.verify
-    run(call, DraftRecords(steps, conv_inputs), num_accepted)
+        portable.verify(call, records, num_accepted)
+    else:
+        reference.verify(call, records, num_accepted)
 
 
 @mutating_op("kda_commit", "state_pool", "conv_pool")

@@ -14,7 +14,7 @@ class DraftRecords(NamedTuple):
 
     Attributes:
         steps: `[slots, H, capacity, 2 K + V]`, float32: each token's decay d, key k and update u.
-            Replaying one is `S <- S diag(d) + u k^T`.
+            Replaying one is `S <- S diag(d) + u k^T`; k's norm may have been moved into u.
         conv_inputs: `[slots, capacity, C]`, the tokens' raw q, k and v. None without a conv pool.
     """
 

@@ -1,0 +1,131 @@
+// One generation step of a KDA or GDN layer: decode, or commit and verify.
+//
+// A block starts loading its state rows, prepares the tokens meanwhile, and then streams the rows
+// through registers a pass at a time. Rows are independent, so few heads still fill the GPU when
+// each is cut into parts; the parts send their outputs to the first, which applies the norm.
+#include <preamble.cuh>
+#include <tile.cuh>
+
+constexpr float L2_NORM_EPSILON = 1e-6f;
+
+DEVICE void write_zeros(const Step& p, const Place& at) {
+  for (int t = 0; at.part == 0 && t < p.count; ++t)
+    p.out[at.token(p, t)][at.head * SIZE + threadIdx.x] = 0;
+}
+
+// By one thread: arms both barriers and fetches the accepted records.
+DEVICE void start_transfers(const Step& p, const Place& at, Shared& shared) {
+  if constexpr (NORM) shared.outputs_landed.init(1);
+  if constexpr (VERIFY) shared.records_landed.init(1);
+  fence_barrier_init();
+  if (NORM && at.part == 0) shared.outputs_landed.arrive_expecting((SIZE - at.rows) * p.count * 4);
+  if (VERIFY && at.accepted) {
+    const u32 bytes = at.accepted * sizeof(Record);
+    shared.records_landed.arrive_expecting(bytes);
+    bulk_load(shared_address(shared.accepted), at.records(p), bytes, shared.records_landed);
+  }
+}
+
+DEVICE void emit(const Step& p, const Place& at, Shared& shared, int t, int row, float value) {
+  float& place = shared.tokens[t].out[row];
+  if (!NORM) p.out[at.token(p, t)][at.head * SIZE + row] = narrow(value);
+  else if (at.part == 0) place = value;
+  else shared.outputs_landed.send_to(at.member << p.parts_log2, shared_address(&place), value);
+}
+
+// Takes the thread's rows, from `row` on, through new token t.
+DEVICE void advance(const Step& p, const Place& at, Shared& shared, Tile& tile, int t, int row) {
+  const Token& token = shared.tokens[t];
+  const float k_factor = fast_rsqrt(total(token.k_squares) + L2_NORM_EPSILON);
+  const float q_factor = fast_rsqrt(total(token.q_squares) + L2_NORM_EPSILON) * p.scale;
+  float shares[THREAD_ROWS], updates[THREAD_ROWS], my_update;
+  tile.decay(token.decay);
+  tile.multiply(token.k, shares);
+#pragma unroll
+  for (int r = 0; r < THREAD_ROWS; ++r) {
+    const float error = fmaf(-k_factor, sum_lanes<1, ROW_LANES>(shares[r]), token.v[row + r]);
+    updates[r] = error * (token.beta * k_factor);
+    if (r == 0 || r == lane_in_row()) my_update = updates[r];
+  }
+  tile.add(updates, token.k);
+  tile.multiply(token.q, shares);
+  const float out = scatter_sums(shares) * q_factor;
+  if (lane_in_row() < THREAD_ROWS) {
+    emit(p, at, shared, t, row + lane_in_row(), out);
+    if constexpr (VERIFY) at.records(p)[t].update[row + lane_in_row()] = my_update;
+  }
+}
+
+DEVICE void run_pass(const Step& p, const Place& at, Shared& shared, Tile tile, StateQuad* home,
+                     int row) {
+  if constexpr (VERIFY) {
+#pragma unroll 1
+    for (int t = 0; t < at.accepted; ++t) {
+      tile.decay(shared.accepted[t].decay);
+      tile.add(shared.accepted[t].update + row, shared.accepted[t].key);
+    }
+    if (at.accepted) tile.store(home);
+#pragma unroll 1
+    for (int t = 0; t < p.count; ++t) advance(p, at, shared, tile, t, row);
+  } else {
+    advance(p, at, shared, tile, 0, row);
+    tile.store(home);
+  }
+}
+
+DEVICE void write_normed(const Step& p, const Place& at, Shared& shared) {
+  __syncthreads();
+  shared.outputs_landed.wait(0);
+#pragma unroll
+  for (int t = 0; t < TOKENS; ++t) {
+    if (t > 0 && t >= p.count) break;
+    const Token& token = shared.tokens[t];
+    const float4 x = reinterpret_cast<const float4*>(token.out)[lane_index()];
+    const float factor = fast_rsqrt(sum_lanes<1, 32>(dot(x, x, 0.f)) * (1.f / SIZE) + p.norm_eps);
+    const int c = threadIdx.x;
+    p.out[at.token(p, t)][at.head * SIZE + c] = narrow(token.out[c] * factor * token.out_factor[c]);
+  }
+}
+
+KERNEL(SIZE, BLOCKS) kda_step(PARAMS(Step) p) {
+  Shared& shared = shared_storage<Shared>();
+  wait_for_previous_kernel();
+  // The two syncs keep the loads in this order: the slot, then all that can go without it.
+  const Place at(p);
+  __syncwarp();
+  Preamble preamble(p, at);
+  __syncwarp();
+  if (at.slot < 0 || at.slot >= p.num_slots) return write_zeros(p, at);
+
+  constexpr int ROW_QUADS = SIZE / 4, PASS_QUADS = PASS_ROWS * ROW_QUADS;
+  const int first = at.part * at.rows, passes = at.rows / PASS_ROWS;
+  const int row = threadIdx.x / ROW_LANES * THREAD_ROWS, quad = row * ROW_QUADS + lane_in_row();
+  StateQuad* const rows = p.states[at.slot] + (at.head * SIZE + first) * ROW_QUADS;
+  const auto prefetch = [&](int pass) {
+    if (pass < passes && warp_index() == 1 && elect_one())
+      bulk_prefetch(rows + pass * PASS_QUADS, PASS_QUADS * sizeof(StateQuad));
+  };
+
+  preamble.load_windows(p, at);
+  StoredTile upcoming(rows + quad);
+  if ((NORM || VERIFY) && threadIdx.x == 0) start_transfers(p, at, shared);
+#pragma unroll
+  for (int pass = 1; pass < AHEAD; ++pass) prefetch(pass);
+  preamble.publish(p, shared);
+  __syncthreads();
+  if (VERIFY && at.accepted) shared.records_landed.wait(0);
+  // Past this barrier every block has read the old windows and records, and can receive outputs.
+  if ((CONV || NORM || VERIFY) && p.parts_log2 + p.group_log2) cluster_arrive(), cluster_wait();
+  preamble.store(p, at, shared);
+
+#pragma unroll 1
+  for (int pass = 0;; ++pass) {
+    StateQuad* const home = rows + (pass * PASS_QUADS + quad);
+    prefetch(pass + AHEAD);
+    const Tile tile(upcoming);
+    run_pass(p, at, shared, tile, home, first + pass * PASS_ROWS + row);
+    if (pass + 1 >= passes) break;
+    upcoming = StoredTile(home + PASS_QUADS);
+  }
+  if (NORM && at.part == 0) write_normed(p, at, shared);
+}
