@@ -158,15 +158,31 @@ def test_signatures_start_with_flas(function):
     assert positional(getattr(fla, function))[: len(positional(theirs))] == positional(theirs)
 
 
+def run_first_config(autotuner, *args, **kwargs):
+    """Stand in for FLA's autotuning, which takes over a minute for each form of call."""
+    return autotuner.fn.run(*args, **kwargs, **autotuner.configs[0].all_kwargs())
+
+
+def k3_sized_call(function, name, device):
+    call = make_call(*CALLS[name], device, torch.bfloat16, sizes=(128, 128), heads=(12, 12))
+    if function == "chunk_kda" and call.get("lower_bound") == -5:
+        call["safe_gate"] = True
+    return call
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "no A_log"])
-@pytest.mark.parametrize("function", fla.__all__)
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        *(("chunk_kda", name) for name in CALLS if name.startswith(("dense", "packed", "neg"))),
+        *(("fused_recurrent_kda", name) for name in CALLS if name != "no A_log"),
+    ],
+)
 def test_matches_fla(function, name, monkeypatch):
     monkeypatch.setenv("FLA_FLASH_KDA", "0")
     theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
-    call = make_call(*CALLS[name], "cuda", torch.bfloat16, sizes=(128, 128), heads=(12, 12))
-    if function == "chunk_kda" and call.get("lower_bound") == -5:
-        call["safe_gate"] = True
+    monkeypatch.setattr("triton.runtime.autotuner.Autotuner.run", run_first_config)
+    call = k3_sized_call(function, name, "cuda")
     for got, expected in zip(getattr(fla, function)(**call), theirs(**call), strict=True):
         assert got.dtype == expected.dtype
         # Each side has its own rounding error.

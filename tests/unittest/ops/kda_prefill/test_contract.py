@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -211,3 +213,11 @@ def test_inputs_are_left_unchanged(tuned_backend):
     before = [case[name].clone() for name in PER_TOKEN]
     run(case)
     assert all(same_bits(case[name], x) for name, x in zip(PER_TOKEN, before, strict=True))
+
+
+def test_documented_example_runs():
+    page = (Path(__file__).parents[4] / "docs" / "ops.md").read_text(encoding="utf-8")
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert relative_error(names["pool"][1], names["pool"][0]) < TOLERANCE[names["dtype"]]
