@@ -77,7 +77,7 @@ def is_dense_from(tensor: torch.Tensor, axis: int) -> bool:
 def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
     if len(sizes) != len(shape):
         return False
-    for size, wanted in zip(sizes, shape, strict=True):  # noqa: SIM110 (twice as fast as all())
+    for size, wanted in zip(sizes, shape, strict=True):
         if not isinstance(wanted, str) and size != wanted:
             return False
     return True

@@ -105,7 +105,6 @@ inline void bulk_store(void* to, u32 from, u32 bytes) {
 }
 inline void bulk_prefetch(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
 inline void prefetch_tensor_map(const TensorMap&) {}
-inline void tma_prefetch(const TensorMap&, const int (&)[2]) {}
 
 enum CachePolicy { EVICT_NORMAL, EVICT_FIRST };
 

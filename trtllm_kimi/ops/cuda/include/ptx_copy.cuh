@@ -36,12 +36,6 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Brings a box into L2 only.
-DEVICE void tma_prefetch(const TensorMap& map, const int (&c)[2]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1,%2}];"
-               ::"l"(&map), "r"(c[0]), "r"(c[1]));
-}
-
 // How long L2 should keep what a load brings in.
 enum CachePolicy : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000 };
 

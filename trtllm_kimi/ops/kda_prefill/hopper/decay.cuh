@@ -6,6 +6,9 @@
 #pragma once
 #include "gate.cuh"
 
+#ifndef X_PACKED
+#define X_PACKED 0
+#endif
 // Eight tokens by 16 channels, as one A operand: k low, q low, k high, q high channels.
 using Stacked = u32[4];
 
@@ -27,6 +30,11 @@ constexpr u32 SUM_ALL = F16_INVERSE_UNIT * 0x10001;
 DEVICE u32 sum_through() { return sum_block([](int i, int j) { return j <= i; }); }
 DEVICE u32 sum_after() { return sum_block([](int i, int j) { return j > i; }); }
 
+// By one warp. Given these as constants, the compiler would rebuild them for every product.
+DEVICE void store_running_sum(Shared& shared) {
+  shared.running_sum[lane_index()] = {sum_through(), SUM_ALL, 0, sum_through()};
+}
+
 // fp32 values of one step, indexed [channel octet][2 * half of the chunk + channel parity].
 struct Block {
   float at[2][4];
@@ -38,6 +46,7 @@ struct Block {
     return powers;
   }
   DEVICE u32 times(u32 pair, int half, int octet) const {
+    if (X_PACKED) return mul_bf16(pair, pack_bf16(at[octet][2 * half], at[octet][2 * half + 1]));
     const float2 x = unpack_bf16(pair);
     return pack_bf16(x.x * at[octet][2 * half], x.y * at[octet][2 * half + 1]);
   }
@@ -63,10 +72,17 @@ DEVICE Block sum_decays(const u32 (&matrix)[4], const u32 (&decays)[4], float st
 // Bounded decay: 2^(G_i - G_j) is split into 2^G_i and 2^-G_j, which are both in range.
 struct SplitProducts {
   Pairs pairs = {};
+  u32 running_sum[4];
+
+  DEVICE SplitProducts(const Shared& shared) {
+    const uint4 blocks = shared.running_sum[lane_index()];
+    running_sum[0] = blocks.x, running_sum[1] = blocks.y;
+    running_sum[2] = blocks.z, running_sum[3] = blocks.w;
+  }
 
   DEVICE void add(const Stacked (&raw)[2], const u32 (&decays)[4], Stacked (&readers)[2],
                   u32 (&writers)[4]) {
-    const Block sums = sum_decays({sum_through(), SUM_ALL, 0, sum_through()}, decays, FRAME);
+    const Block sums = sum_decays(running_sum, decays, FRAME);
     sums.exp2().scale(readers, raw);
     sums.exp2(-1).scale_keys(writers, raw);
     mma<BF16>(pairs.within[0], readers[0], writers[0], writers[1]);
@@ -81,6 +97,8 @@ struct SplitProducts {
 struct NestedProducts {
   Pairs pairs = {};           // `within` collects the diagonal
   float runs[3][2][4] = {};  // [level][half], for runs of 2 << level tokens
+
+  DEVICE NestedProducts(const Shared&) {}
 
   DEVICE void add(const Stacked (&raw)[2], const u32 (&decays)[4], Stacked (&readers)[2],
                   u32 (&writers)[4]) {
@@ -147,8 +165,8 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
   // The compiler cannot move a load above a store to the same tile, so loads run a step ahead.
   Loaded next = load(0);
 
-  Products products;
-  float totals[4] = {};  // [2h + e]: channel 16 * (2c + e) + 8h + g
+  Products products(shared);
+  float totals[2][4] = {};  // [s][2 * half of the chunk + e]: channel 64s + 16c + 8e + g
 #pragma unroll UNROLL
   for (int step = 0; step < 8; ++step) {
     const Loaded now = next;
@@ -158,8 +176,11 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
-    const u32 column = g == step ? SUM_ALL : 0;
-    mma<F16>(totals, {decays[0], decays[2], decays[1], decays[3]}, column, column);
+    const auto column = [&](int octet) { return g == step % 4 * 2 + octet ? SUM_ALL : 0; };
+    if (step < 4)
+      mma<F16>(totals[0], decays, column(0), column(1));
+    else
+      mma<F16>(totals[1], decays, column(0), column(1));
 #pragma unroll
     for (int h = 0; h < 2; ++h) mma<BF16>(products.pairs.query_squares[h], x[h], x[h][1], x[h][3]);
 
@@ -172,8 +193,8 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int channel = 16 * (2 * c + i % 2) + i / 2 * 8 + g;
-    factors.decay[column_owner(channel)][column_rank(channel)] = fast_exp2(totals[i]);
+    const int s = i / 2, e = i % 2, channel = 64 * s + 16 * c + 8 * e + g;
+    factors.decay[column_owner(channel)][column_rank(channel)] = fast_exp2(totals[s][e] + totals[s][2 + e]);
   }
   return products.finish();
 }

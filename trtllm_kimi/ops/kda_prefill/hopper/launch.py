@@ -20,12 +20,12 @@ _SPLIT_BOUND = -5.0
 _ALIGNMENT = 16
 _SHARED_BYTES = 227 * 1024
 _REAL_DTYPES = (torch.bfloat16, torch.float32)
-_FOLDER = Path(__file__).parent
+_SCAN_BLOCKS = 4
 
 # The structs of params.cuh.
-_PIECES = "3P2i"
-_ARGUMENTS = struct.Struct("Pq" * 12 + "4q8i2f")  # `Params` from `g` on
-_PARAMS = f"640s{_PIECES}i4x{_ARGUMENTS.size}s"
+_PIECE_BYTES = HEAD_SIZE * (6 * HEAD_SIZE + 4)
+_ARGUMENTS = struct.Struct("Pq" * 12 + "4q10i2f")  # `Params` from `g` on
+_PARAMS = f"640s2Pi4x{_ARGUMENTS.size}s"
 
 
 class Gate(enum.IntEnum):
@@ -37,22 +37,11 @@ class Gate(enum.IntEnum):
     LOG_DECAY_FP32 = 3
 
 
-SCAN_KERNEL = Kernel(
-    _FOLDER / "scan.cu",
-    "kda_prefill_scan",
-    _PIECES,
-    threads=256,
-    shared_bytes=_SHARED_BYTES,
-    defines={"SHARED_BYTES": _SHARED_BYTES},
-    overlap=True,
-)
-
-
 @functools.cache
 def chunks_kernel(gate: Gate, any_decay: bool) -> Kernel:
-    """Return the main kernel's variant for a gate."""
+    """Return the kernel's variant for a gate."""
     return Kernel(
-        _FOLDER / "prefill.cu",
+        Path(__file__).with_name("prefill.cu"),
         "kda_prefill_chunks",
         _PARAMS,
         threads=512,
@@ -75,30 +64,35 @@ def refusal(call: PrefillCall) -> str | None:
     for tensor in (x.q, x.k, x.v, x.g, out, pool):
         if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % _ALIGNMENT:
             return f"it needs the rows of q, k, v, g, out and the pool on {_ALIGNMENT}-byte bounds"
-    return _kernel_for(x).refusal(out.device) or SCAN_KERNEL.refusal(out.device)
+    return _kernel_for(x).refusal(out.device)
 
 
 class Launcher:
     """Launches a call that `refusal` accepts, and any other that differs in addresses alone.
 
-    It keeps no tensor. There is one kernel, or three if a sequence may be cut.
+    It keeps no tensor. There is one kernel, or two if a sequence may be cut.
     """
 
     def __init__(self, call: PrefillCall) -> None:
         x, out, pool = call.inputs, call.out, call.state_pool
-        tokens, self._heads, _ = out.shape
-        self._rows = call.state_indices.shape[0]
+        tokens, heads, _ = out.shape
+        rows = call.state_indices.shape[0]
+        cut = _cut_for(call)
+        places = cut.places(tokens, rows) if cut else 0
         self.device = out.device
         self._kernel = _kernel_for(x)
-        cut = _cut_for(call)
-        self._places = -(-tokens // cut.piece_tokens) if cut else 0
+        # find_task in task.cuh has the blocks' order.
+        self._first_grid = ((places - 1) * heads, 1, 1) if cut else None
+        self._grid = ((_SCAN_BLOCKS + rows + places if cut else rows + 1) * heads, 1, 1)
+        self._pieces_bytes = places * heads * _PIECE_BYTES
+        self._scratch_bytes = self._pieces_bytes + 4 * (heads + places)
         pitches = (tensor.stride(0) * tensor.itemsize for tensor in (x.q, x.k, x.v, x.g, out))
-        self._map_layout = (tokens, self._heads, *pitches)
+        self._map_layout = (tokens, heads, *pitches)
         snapshots = 0 if call.snapshot_positions is None else call.snapshot_positions.shape[1]
         self._arguments: list[float] = [
             *(size for t in call.tensors()[3:] for size in (0, 0 if t is None else t.itemsize)),
             *(tensor.stride(0) for tensor in (x.g, out, pool, x.beta)),
-            *(cut or (1, 1)), tokens, self._rows, pool.shape[0], snapshots,
+            *(cut or (1, 1)), places, tokens, heads, rows, pool.shape[0], snapshots,
             x.use_qk_l2norm, x.use_beta_sigmoid, x.scale, x.lower_bound or 0.0,
         ]  # fmt: skip
 
@@ -108,20 +102,18 @@ class Launcher:
         q, k, v, g, out, pool = addresses[:6]
         if (q | k | v | g | out | pool) % _ALIGNMENT:
             return False
-        device, heads, places, launch = self.device, self._heads, self._places, self._kernel.launch
+        device, launch = self.device, self._kernel.launch
         maps = _tensor_maps(device, (q, k, v, g, out), self._map_layout)
         fields = self._arguments.copy()
         fields[:24:2] = addresses[3:]
         arguments = _ARGUMENTS.pack(*fields)
-        pieces = (0, 0, 0, 0, heads)
-        if places:
-            matrix_bytes = places * heads * HEAD_SIZE * HEAD_SIZE * 4
-            scratch = torch.empty(2 * matrix_bytes + 4 * places, dtype=torch.uint8, device=device)
-            base = scratch.data_ptr()
-            pieces = (base, base + matrix_bytes, base + 2 * matrix_bytes, places, heads)
-            launch(device, (2 * places * heads, 1, 1), maps, *pieces, 1, arguments)
-            SCAN_KERNEL.launch(device, (heads, HEAD_SIZE // 16, 1), *pieces)
-        launch(device, ((places + self._rows + 1) * heads, 1, 1), maps, *pieces, 0, arguments)
+        pieces = progress = 0
+        if self._first_grid:
+            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
+            pieces = scratch.data_ptr()
+            progress = pieces + self._pieces_bytes
+            launch(device, self._first_grid, maps, pieces, progress, 1, arguments)
+        launch(device, self._grid, maps, pieces, progress, 0, arguments)
         return True
 
 

@@ -36,31 +36,32 @@ struct Indices {
   }
 };
 
-// Scratch for sequences that are cut into pieces, indexed by a piece's place (task.cuh).
-struct Pieces {
-  float* states;  // [places, H, V, K]: the piece's end state; from a zero start until the scan
-  float* maps;    // [places, H, K, K]: what the piece makes of its start state
-  int* mapped;    // [places]: whether the place holds a map
-  int places;     // at most 32; 0 if nothing is cut
-  int heads;
-
-  DEVICE i64 offset(int place, int head) const { return i64(place * heads + head) * STATE_SIZE; }
+// What a piece of a cut sequence does to one head's state: S' = S map + state.
+struct Piece {
+  float state[STATE_SIZE];  // [V, K]; the scan turns it into the true state at the piece's end
+  u16 map[STATE_SIZE];      // [K, K], bf16
+  float diagonal[HEAD_SIZE];  // the map's, unrounded: a slow decay would round to 1
 };
 
 struct Params {
   TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, H * 128], in boxes of [16, 64]
-  Pieces pieces;
-  int first_pass;    // 1: first pieces and maps; 0: all other pieces, and uncut sequences
+  // Scratch for cut sequences, indexed by a piece's place (task.cuh).
+  Piece* pieces;   // [places, H]
+  int* progress;   // [H]: the scan's blocks that are done; then [places]: whether there is a map
+  int first_pass;  // 1: first pieces and maps; 0: the scan, all other pieces, and uncut sequences
   // Null where the caller gave no tensor.
   Reals g, out, pool, beta, a_log, dt_bias;
   Indices state_indices, cu_seqlens, resumed, source_indices, snapshot_positions, snapshot_indices;
   i64 g_pitch, out_pitch, pool_pitch, beta_pitch;
   int piece_tokens;  // a sequence has as many pieces as this fits into it...
   int least_pieces;  // ...unless those are fewer than this
-  int tokens, rows, slots, snapshots;
+  int places;        // even, and at most 32; 0 if nothing is cut
+  int tokens, heads, rows, slots, snapshots;
   int normalize, beta_is_raw;
   float scale, lower_bound;
 
+  DEVICE Piece& piece(int place, int head) const { return pieces[place * heads + head]; }
+  DEVICE int& is_mapped(int place) const { return progress[heads + place]; }
   DEVICE bool is_slot(i64 slot) const { return u64(slot) < u64(slots); }
   DEVICE Reals state(i64 slot, int head) const {
     return pool + (slot * pool_pitch + head * STATE_SIZE);

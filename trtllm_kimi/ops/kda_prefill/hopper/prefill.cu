@@ -1,22 +1,12 @@
 // KDA prefill: a block takes one head of one sequence, or of one piece of it. Eight warps prepare
 // chunks side by side, and eight walk the recurrence. docs/kda-prefill.md derives the method.
 #include "recurrence.cuh"
+#include "scan.cuh"
 #include "solve.cuh"
 #include "transfer.cuh"
 
-#ifndef RECURRENCE_REGISTERS
-#define RECURRENCE_REGISTERS 144
-#endif
-
-#ifndef X_SWAP
-#define X_SWAP 0
-#endif
-#ifndef X_PREFETCH
-#define X_PREFETCH 1
-#endif
-#ifndef X_STAGGER
-#define X_STAGGER 0
-#endif
+// The two roles share 256 registers for each pair of threads.
+constexpr int RECURRENCE_REGISTERS = 144;
 
 // Chunk n goes through stage n % STAGES and warp n % PREPARATION_WARPS. Halfway through it, the
 // warp turns to the stage of its next chunk: it stores the outputs left there, and starts the load.
@@ -30,14 +20,13 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
     request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, tiles, now, inputs_landed);
     request_tiles<VALUES, VALUES>(p, task, tiles, now, values_landed);
   }
-  if (X_STAGGER && warp >= 4 && now.count() > 0) shared.prepared[warp - 4].wait(0);
 #pragma unroll 1
   for (u32 chunk = warp; now.count() > 0 || leaving.count() > 0; chunk += PREPARATION_WARPS) {
     const u32 stage = chunk % STAGES, parity = chunk / PREPARATION_WARPS % 2;
     const u32 tiles = shared_address(shared.tiles[stage]);
     Cursor next = now;
     next.skip(p, task, PREPARATION_WARPS);
-    if (X_PREFETCH && next.count() > 0) prefetch_chunk(p, task, next);
+    if constexpr (GATE == LOG_DECAY_FP32) prefetch_fp32_gates(p, task, next);
 
     u32 beta;
     Pairs pairs;
@@ -75,41 +64,42 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
   }
 }
 
+// Heads vary fastest in the grid, so that blocks that run together read neighbouring memory.
 KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS(Params) p) {
-  Shared& shared = shared_storage<Shared>();
-  const int warp = warp_index();
-  if (warp == 1 && lane_index() < STAGES) {
-    shared.prepared[lane_index()].init(1);
-    shared.consumed[lane_index()].init(RECURRENCE_WARPS);
-    if (lane_index() < PREPARATION_WARPS) {
-      shared.inputs_landed[lane_index()].init(1);
-      shared.values_landed[lane_index()].init(1);
-    }
-    fence_barrier_init();
-  }
-  if (warp == 2 && lane_index() < 5) prefetch_tensor_map(lane_index() < 4 ? p.inputs[lane_index()] : p.outputs);
+  const int head = blockIdx.x % p.heads, warp = warp_index(), lane = lane_index();
+  const int index = blockIdx.x / p.heads - (p.places && !p.first_pass ? SCAN_BLOCKS : 0);
+  // The shuffle hides that the address is a constant, which the loops would rebuild every time.
+  const u32 base = __shfl_sync(ALL_LANES, shared_address(&shared_storage<Shared>()), 0);
+  Shared& shared = *static_cast<Shared*>(shared_pointer(base));
+  if (warp == 1 && index >= 0) shared.init_barriers(lane);
+  if (warp == 2 && lane < 5 && p.tokens) prefetch_tensor_map(lane < 4 ? p.inputs[lane] : p.outputs);
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if (index < 0) return run_scan(p, head, index + SCAN_BLOCKS);
+
   if (warp == 0) {
-    const Task task = find_task(p);
-    if (lane_index() == 0) shared.task = task;
+    const Task task = find_task(p, index, head);
+    if (lane == 0) shared.task = task;
+  } else if (warp == 3) {
+    store_running_sum(shared);
   } else if (warp / 4 == 1) {
-    load_gate_constants(p, shared, blockIdx.x % p.pieces.heads, threadIdx.x % HEAD_SIZE);
+    load_gate_constants(p, shared, head, threadIdx.x % HEAD_SIZE);
   }
   __syncthreads();
 
   const Task& task = shared.task;
-  if (task.job == ZERO_ROW) zero_outputs(p, task.head, task.origin, task.origin + task.end);
+  if (task.job == ZERO_ROW) zero_outputs(p, head, task.origin, task.origin + task.end);
   if (task.job == ZERO_GAPS) {
-    zero_outputs(p, task.head, 0, task.begin);
-    zero_outputs(p, task.head, task.end, p.tokens);
+    zero_outputs(p, head, 0, task.begin);
+    zero_outputs(p, head, task.end, p.tokens);
   }
   if (task.job < OUTPUTS) return;
-  if ((warp < RECURRENCE_WARPS) != X_SWAP) {
-    if constexpr (RECURRENCE_REGISTERS > 128) grow_registers<RECURRENCE_REGISTERS>();
+  if (warp < RECURRENCE_WARPS) {
+    grow_registers<RECURRENCE_REGISTERS>();
+    if (task.awaits_scan) await_scan(p, head);
     run_recurrence(p, shared);
   } else {
-    if constexpr (RECURRENCE_REGISTERS > 128) shrink_registers<256 - RECURRENCE_REGISTERS>();
-    run_preparation(p, shared, warp % 8);
+    shrink_registers<256 - RECURRENCE_REGISTERS>();
+    run_preparation(p, shared, warp - RECURRENCE_WARPS);
   }
 }

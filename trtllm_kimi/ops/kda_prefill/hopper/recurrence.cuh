@@ -11,73 +11,59 @@ DEVICE float factor_for(int i, float4 four) {
 struct State {
   float at[64];  // [4j + 2h + e]: row 16 * warp + 8h + g, column 8j + 2c + e
 
-  // The first of the two elements in at[2 * pair] and the next, within a [V, K] matrix.
-  static DEVICE int element(int pair) {
-    const int row = threadIdx.x / 32 % 8 * 16 + lane_index() / 4;
-    return row * HEAD_SIZE + lane_index() % 4 * 2 + (pair % 2 * 8 * HEAD_SIZE + pair / 2 * 8);
+  static DEVICE int top_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
+
+  // Visits at[2i] and at[2i + 1] with their address in a [V, K] matrix of pairs.
+  template <class Pair, class Visitor>
+  static DEVICE void each_pair(void* matrix, Visitor visit) {
+    Pair* first = static_cast<Pair*>(matrix) + (top_row() * HEAD_SIZE / 2 + lane_index() % 4);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) visit(2 * i, first + (i % 2 * 4 * HEAD_SIZE + i / 2 * 4));
   }
 
-  template <class Reader>
-  DEVICE void fill(Reader read) {
+  DEVICE float2 get(int i) const { return {at[i] * FRAME_SCALE, at[i + 1] * FRAME_SCALE}; }
+  DEVICE void set(int i, float2 x) { at[i] = x.x / FRAME_SCALE, at[i + 1] = x.y / FRAME_SCALE; }
+
+  // A thread holds two entries of the diagonal, at[i] and at[i + 6], or none: then this is -1.
+  static DEVICE int diagonal_entry() {
+    const int g = lane_index() / 4;
+    return lane_index() % 4 == column_owner(g) ? threadIdx.x / 32 * 8 + g % 2 : -1;
+  }
+
+  DEVICE void clear(bool to_identity) {
+    const int one = to_identity ? diagonal_entry() : -1;
 #pragma unroll
-    for (int pair = 0; pair < 32; ++pair) {
-      const float2 x = read(element(pair));
-      at[2 * pair] = x.x / FRAME_SCALE;
-      at[2 * pair + 1] = x.y / FRAME_SCALE;
-    }
+    for (int i = 0; i < 64; ++i)
+      at[i] = (i % 8 < 2 && i == one) || (i % 8 >= 6 && i - 6 == one) ? 1 / FRAME_SCALE : 0.f;
   }
 
   DEVICE void load(const Task& task) {
-    const void* from = task.source.data;
-    const float diagonal = task.job == MAP;
-    if (!from)
-      fill([&](int i) {
-        const int above = i % HEAD_SIZE - i / HEAD_SIZE;
-        return make_float2(above == 0 ? diagonal : 0.f, above == -1 ? diagonal : 0.f);
-      });
-    else if (task.source.is_bf16())
-      fill([&](int i) { return unpack_bf16(static_cast<const u32*>(from)[i / 2]); });
+    const Reals from = task.source;
+    if (!from.data)
+      clear(task.job == MAP);
+    else if (from.is_bf16())
+      each_pair<u32>(from.data, [&](int i, u32* pair) { set(i, unpack_bf16(__ldcg(pair))); });
     else
-      fill([&](int i) { return static_cast<const float2*>(from)[i / 2]; });
-  }
-
-  template <class Writer>
-  DEVICE void drain(Writer write) const {
-#pragma unroll
-    for (int pair = 0; pair < 32; ++pair)
-      write(element(pair), at[2 * pair] * FRAME_SCALE, at[2 * pair + 1] * FRAME_SCALE);
+      each_pair<float2>(from.data, [&](int i, float2* pair) { set(i, __ldcg(pair)); });
   }
 
   DEVICE void store(Reals to) const {
     if (to.is_bf16())
-      drain([&](int i, float x, float y) { static_cast<u32*>(to.data)[i / 2] = pack_bf16(x, y); });
+      each_pair<u32>(to.data, [&](int i, u32* pair) { __stwb(pair, pack_bf16(get(i).x, get(i).y)); });
     else
-      drain([&](int i, float x, float y) { __stwb(static_cast<float2*>(to.data) + i / 2, {x, y}); });
+      each_pair<float2>(to.data, [&](int i, float2* pair) { __stwb(pair, get(i)); });
   }
 
-  // The 16 channels of `step`.
-  DEVICE void decay(int step, float4 by) {
+  DEVICE void store_diagonal(float* to) const {
+    const int entry = diagonal_entry(), row = top_row();
 #pragma unroll
-    for (int i = 8 * step; i < 8 * step + 8; ++i) at[i] *= factor_for(i, by);
+    for (int i = 0; i < 64; ++i)
+      if (i % 8 < 2 && i == entry) to[row] = at[i] * FRAME_SCALE, to[row + 8] = at[i + 6] * FRAME_SCALE;
   }
-};
 
-// A chunk's decay, for the channels that a thread holds.
-struct Decay {
-  float4 by_step[8];
-
-  DEVICE void load(const Factors& factors) {
+  DEVICE void decay(const float4 (&by)[8]) {
 #pragma unroll
-    for (int step = 0; step < 8; ++step)
-      by_step[step] = reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
-  }
-  DEVICE void clear() {
-#pragma unroll
-    for (int step = 0; step < 8; ++step) by_step[step] = {1, 1, 1, 1};
-  }
-  DEVICE void apply(State& state) const {
-#pragma unroll
-    for (int step = 0; step < 8; ++step) state.decay(step, by_step[step]);
+    for (int i = 0; i < 64; ++i) at[i] *= factor_for(i, by[i / 8]);
   }
 };
 
@@ -85,62 +71,48 @@ DEVICE float4 token_factors(const float (&table)[4][4]) {
   return *reinterpret_cast<const float4*>(table[lane_index() % 4]);
 }
 
-// A stage's wgmma operands.
+// A stage as this thread's instructions take it.
 struct Operands {
-  u64 readers, writers, solve, readout;
+  u64 readers, writers, mixers;
+  u32 values;
 
   DEVICE Operands(const Shared& shared) {
-    const u32 tiles = shared_address(shared.tiles[0]);
+    const u32 tiles = shared_address(shared.tiles[0]), lane = lane_index();
     readers = matrix_descriptor<128>(tiles);
     writers = matrix_descriptor<128>(tiles + GATES * TILE_PITCH, 1024, HALF_PITCH);
-    solve = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 128, 256);
-    readout = matrix_descriptor<0>(shared_address(shared.factors[0].readout), 128, 256);
+    mixers = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 256, 128);
+    values = tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
   }
   DEVICE Operands of_stage(u32 stage) const {
-    const u32 tiles = stage * (2 * HALF_PITCH / 16), factors = stage * u32(sizeof(Factors) / 16);
     Operands moved = *this;
-    moved.readers += tiles, moved.writers += tiles, moved.solve += factors, moved.readout += factors;
+    moved.readers += stage * (2 * HALF_PITCH / 16);
+    moved.writers += stage * (2 * HALF_PITCH / 16);
+    moved.mixers += stage * u32(sizeof(Factors) / 16);
+    moved.values += stage * 2 * HALF_PITCH;
     return moved;
   }
 };
 
-#ifndef X_BATCH
-#define X_BATCH 2
-#endif
-// S [keys | queries]^T. Each batch of wgmmas runs while the next part of the state is rounded.
-DEVICE void read_state(float (&read)[16], u32 (&rounded)[8][4], State& state, const Decay& owed,
-                       u64 readers) {
+// With S the state:  [X | O] = S [keys | queries]^T;  [U | P] = (V - X) [solve | readout]^T;
+// S += U writers;  the outputs are O + P. With any decay the writers are taken to the chunk's end,
+// and the state decays before the update; with bounded decay they are taken back to its start, and
+// it decays after.
+DEVICE void advance_chunk(State& state, const Operands& operands, const Factors& factors,
+                          Mbarrier& consumed) {
+  u32 rounded[8][4];
 #pragma unroll
-  for (int first = 0; first < 8; first += X_BATCH) {
+  for (int i = 0; i < 32; ++i) rounded[i / 4][i % 4] = pack_bf16(state.at[2 * i], state.at[2 * i + 1]);
 #pragma unroll
-    for (int step = first; step < first + X_BATCH; ++step) {
-      if constexpr (!ANY_DECAY) state.decay(step, owed.by_step[step]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        rounded[step][i] = pack_bf16(state.at[8 * step + 2 * i], state.at[8 * step + 2 * i + 1]);
-      pin(rounded[step]);
-    }
-    wgmma_fence();
-#pragma unroll
-    for (int step = first; step < first + X_BATCH; ++step)
-      wgmma_rs<BF16>(read, rounded[step], readers + at_step(0, step) / 16, step > 0);
-    wgmma_commit();
-    wgmma_wait<1>();  // without this, ptxas waits for the whole batch at the next fence
-  }
-}
-
-// With S the state:  [X | O] = S [keys | queries]^T;  U = (V - X) solve^T;  O += U readout^T;
-// S += U writers. With any decay the writers are taken to the chunk's end, and the state decays
-// before the update. With bounded decay they are taken back to its start, and the state still owes
-// `decay` on return.
-DEVICE void advance_chunk(State& state, Decay& decay, const Operands& operands, u32 values_at,
-                          const Factors& factors) {
-  u32 residuals[4], rounded[8][4];
-  float read[16];
-  read_state(read, rounded, state, decay, operands.readers);
-  ldmatrix_trans(residuals, values_at);
+  for (int step = 0; step < 8; ++step) pin(rounded[step]);
+  u32 residuals[4];
+  ldmatrix_trans(residuals, operands.values);
   const float4 key_scale = token_factors(factors.key_scale);
-  const float4 query_scale = token_factors(factors.query_scale);
+  float read[16];
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < 8; ++step)
+    wgmma_rs<BF16>(read, rounded[step], operands.readers + at_step(0, step) / 16, step > 0);
+  wgmma_commit();
   wgmma_wait<0>();
   pin(read);
 
@@ -150,81 +122,89 @@ DEVICE void advance_chunk(State& state, Decay& decay, const Operands& operands, 
     residuals[i] = pack_bf16(fmaf(-read[2 * i], factor_for(2 * i, key_scale), v.x),
                              fmaf(-read[2 * i + 1], factor_for(2 * i + 1, key_scale), v.y));
   }
-  float solved[8], outputs[8];
+  float mixed[16];
   pin(residuals);
   wgmma_fence();
-  wgmma_rs<BF16>(solved, residuals, operands.solve, false);
+  wgmma_rs<BF16>(mixed, residuals, operands.mixers, false);
   wgmma_commit();
-  decay.load(factors);
+  const float4 query_scale = token_factors(factors.query_scale);
+  float4 decay[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) outputs[i] = read[8 + i] * factor_for(i, query_scale);
-  if constexpr (ANY_DECAY) decay.apply(state);
+  for (int step = 0; step < 8; ++step)
+    decay[step] = reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
+  if constexpr (ANY_DECAY) state.decay(decay);
   wgmma_wait<0>();
-  pin(solved);
+  pin(mixed);
 
-  u32 updates[4];
+  u32 updates[4], outputs[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) updates[i] = pack_bf16(solved[2 * i], solved[2 * i + 1]);
-  pin(updates), pin(outputs), pin(state.at);
+  for (int i = 0; i < 4; ++i) updates[i] = pack_bf16(mixed[2 * i], mixed[2 * i + 1]);
+  pin(updates), pin(state.at);
   wgmma_fence();
-  wgmma_rs<BF16>(outputs, updates, operands.readout);
-  wgmma_commit();
   wgmma_rs<BF16, MN_MAJOR>(state.at, updates, operands.writers);
   wgmma_commit();
-  wgmma_wait<1>();
-  pin(outputs);
-
-  u32 results[4];
+  const auto output = [&](int i) { return fmaf(read[8 + i], factor_for(i, query_scale), mixed[8 + i]); };
 #pragma unroll
-  for (int i = 0; i < 4; ++i) results[i] = pack_bf16(outputs[2 * i], outputs[2 * i + 1]);
-  stmatrix_trans(values_at, results);
+  for (int i = 0; i < 4; ++i) outputs[i] = pack_bf16(output(2 * i), output(2 * i + 1));
+  stmatrix_trans(operands.values, outputs);
   wgmma_wait<0>();
   pin(state.at);
+  __syncwarp();
+  if (elect_one()) consumed.arrive();
+  if constexpr (!ANY_DECAY) state.decay(decay);
 }
 
-// Writes the state wherever it is due after `position` tokens of the row.
-DEVICE void save_state(const Params& p, const Task& task, const State& state, int position) {
+// Writes the state to the snapshots that are due after `position` tokens of the row, and to `target`.
+DEVICE void save_state(const Params& p, const Task& task, const State& state, int position,
+                       Reals target) {
   // The piece before this one has taken the snapshots at their common boundary.
   const int snapshots = position > task.begin || position == 0 ? task.snapshots : 0;
 #pragma unroll 1
   for (int entry = 0; entry <= snapshots; ++entry) {
-    Reals to = {};
-    if (entry == snapshots) {
-      if (position == task.end) to = task.target;
-    } else if (const Snapshot s = snapshot_of(p, task, entry); s.position == position) {
-      to = p.state(s.slot, task.head);
+    Reals to = target;
+    if (entry < snapshots) {
+      const Snapshot snapshot = snapshot_of(p, task, entry);
+      to = snapshot.position == position ? p.state(snapshot.slot, task.head) : Reals{};
     }
     if (to.data) state.store(to);
   }
 }
 
-DEVICE void run_recurrence(const Params& p, Shared& shared) {
-  const Task& task = shared.task;
-  State state;
-  state.load(task);
-  const Operands operands(shared);
-  const int lane = lane_index();
-  const u32 values_at = shared_address(shared.tiles[0]) +
-      tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 % 8 * 2 + lane / 8 % 2);
+// The recurrence's place in the ring of stages.
+struct Ring {
   u32 stage = 0, parity = 0;
-  for (int position = task.begin;;) {
-    save_state(p, task, state, position);
-    if (position == task.end) return;
-    const int stop = next_stop(p, task, position);
+
+  DEVICE void advance(State& state, Shared& shared, int tokens) {
+    const Operands operands(shared);
     // The shuffle marks the count as uniform, which keeps the descriptors in uniform registers.
-    int chunks = __shfl_sync(ALL_LANES, (stop - position + CHUNK - 1) / CHUNK, 0);
-    Decay decay;
-    decay.clear();
+    int chunks = __shfl_sync(ALL_LANES, (tokens + CHUNK - 1) / CHUNK, 0);
 #pragma unroll 1
     for (; chunks > 0; --chunks) {
       shared.prepared[stage].wait(parity);
-      advance_chunk(state, decay, operands.of_stage(stage), values_at + stage * 2 * HALF_PITCH,
-                    shared.factors[stage]);
-      __syncwarp();
-      if (elect_one()) shared.consumed[stage].arrive();
+      advance_chunk(state, operands.of_stage(stage), shared.factors[stage], shared.consumed[stage]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
-    if constexpr (!ANY_DECAY) decay.apply(state);
-    position = stop;
+  }
+};
+
+DEVICE void run_recurrence(const Params& p, Shared& shared) {
+  const Task& task = shared.task;
+  Ring ring;
+#pragma unroll 1
+  for (int piece = 0; piece < (task.second ? 2 : 1); ++piece) {
+    const int end = piece || !task.second ? task.end : task.second;
+    const auto target = [&] {
+      return Reals{static_cast<Piece*>(task.target.data) + piece * p.heads, task.target.element_bytes};
+    };
+    State state;
+    state.load(task);
+    for (int position = piece ? task.second : task.begin;;) {
+      save_state(p, task, state, position, position == end ? target() : Reals{});
+      if (position == end) break;
+      const int stop = min(next_stop(p, task, position), end);
+      ring.advance(state, shared, stop - position);
+      position = stop;
+    }
+    if (task.job == MAP) state.store_diagonal(static_cast<float*>((target() + STATE_SIZE).data));
   }
 }

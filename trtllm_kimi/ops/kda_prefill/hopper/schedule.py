@@ -4,11 +4,14 @@ import functools
 from typing import NamedTuple
 
 # One lane of the scan looks at each place.
-MAX_PLACES = 32
-# Costs are in tokens of one block's recurrence.
-_BLOCK_START = 128  # filling the pipeline, and moving the state in and out
-_SCAN_STEP = 32
-_EXTRA_LAUNCHES = 128
+_MAX_PLACES = 32
+# The first two pieces and the last one need no map, so with fewer nothing runs side by side.
+_LEAST_PIECES = 4
+_LEAST_PIECE_TOKENS = 32
+# Costs, in tokens of one block's recurrence.
+_BLOCK_START = 144  # filling the pipeline, and moving the state in and out
+_SCAN_STEP = 14
+_RESTART = 32  # between the two pieces of a first-pass block
 
 
 class Cut(NamedTuple):
@@ -16,6 +19,11 @@ class Cut(NamedTuple):
 
     piece_tokens: int
     least_pieces: int
+
+    def places(self, tokens: int, rows: int) -> int:
+        """Return the places that pieces may need. Only a first row is sure to start on a pair."""
+        pair_tokens = 2 * self.piece_tokens
+        return 2 * (tokens // pair_tokens if rows == 1 else -(-tokens // pair_tokens))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,38 +36,34 @@ def choose_cut(tokens: int, rows: int, heads: int, blocks: int) -> Cut | None:
     """
     length = tokens // rows
     if pieces := _best_pieces(length, rows, heads, blocks):
-        return Cut(length // pieces, 3)
-    pieces = _best_pieces(tokens, 1, heads, blocks)
-    if not pieces:
+        return Cut(length // pieces, _LEAST_PIECES)
+    if not (pieces := _best_pieces(tokens, 1, heads, blocks)):
         return None
-    piece_tokens = tokens // pieces
-    # Just-under-full rows would lose a piece to rounding, and with few pieces, the whole gain.
-    piece_tokens -= piece_tokens // 16 if pieces <= 4 else 0
-    least = max(3, length // piece_tokens + 1)
-    while least <= pieces and not _pays(least, piece_tokens, heads, blocks):
-        least += 1
-    return Cut(piece_tokens, least) if least <= pieces else None
+    # With a spare piece, a row just short of the whole batch keeps the best count.
+    piece_tokens = tokens // (pieces + 1) + 1
+    for least in range(max(_LEAST_PIECES, length // piece_tokens + 1), pieces + 1):
+        whole = _waves_cost(least * piece_tokens, heads, blocks)
+        if _cut_cost(least, piece_tokens, 1, heads, blocks) < whole:
+            return Cut(piece_tokens, least)
+    return None
 
 
 def _best_pieces(length: int, rows: int, heads: int, blocks: int) -> int:
     """Return the quickest number of pieces for rows of one length, or 0 to leave them whole."""
-    costs = {0: _whole_cost(length, rows * heads, blocks)}
-    for pieces in range(3, min((MAX_PLACES - 1) // rows, length // _BLOCK_START) + 1):
+    costs = {0: _waves_cost(length, rows * heads, blocks)}
+    most = min((_MAX_PLACES - 2) // rows, length // _LEAST_PIECE_TOKENS)
+    for pieces in range(_LEAST_PIECES, most + 1):
         costs[pieces] = _cut_cost(pieces, length // pieces, rows, heads, blocks)
     return min(costs, key=costs.__getitem__)
 
 
-def _pays(pieces: int, piece_tokens: int, heads: int, blocks: int) -> bool:
-    whole = _whole_cost(pieces * piece_tokens, heads, blocks)
-    return _cut_cost(pieces, piece_tokens, 1, heads, blocks) < whole
-
-
-def _whole_cost(length: int, tasks: int, blocks: int) -> int:
-    return -(-tasks // blocks) * (length + _BLOCK_START)
-
-
 def _cut_cost(pieces: int, piece_tokens: int, rows: int, heads: int, blocks: int) -> int:
-    """The first pass runs the first piece and two blocks for each inner one; the second, the rest."""
-    first = _whole_cost(piece_tokens, (2 * pieces - 3) * rows * heads, blocks)
-    second = _whole_cost(piece_tokens, (pieces - 1) * rows * heads, blocks)
-    return first + (pieces - 2) * rows * _SCAN_STEP + second + _EXTRA_LAUNCHES
+    """The first pass takes pieces in pairs: one block for the first pair, two for each other."""
+    tokens = -(-piece_tokens // 16) * 16
+    first = _waves_cost(2 * tokens + _RESTART, (pieces // 2 * 2 - 1) * rows * heads, blocks)
+    second = _waves_cost(tokens, (pieces - 2) * rows * heads, blocks)
+    return first + (pieces - 3) * rows * _SCAN_STEP + second
+
+
+def _waves_cost(tokens: int, tasks: int, blocks: int) -> int:
+    return -(-tasks // blocks) * (tokens + _BLOCK_START)

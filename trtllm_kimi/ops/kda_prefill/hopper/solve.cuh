@@ -78,26 +78,40 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Fact
   }
 
   // Entries above the diagonal are dropped by selection: they may be infinite.
-  float within[4], across[4] = {}, readout[4];
+  float within[4], across[4] = {}, met[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int h = i / 2, e = i % 2;
     const float weight = -row_beta[h] * row_scale[h] * column_scale[i];
     within[i] = 2 * c + e < g ? weight * pairs.within[h][e] : 0.f;
-    readout[i] = 2 * c + e <= g ? query_scale[h] * pairs.within[h][2 + e] : 0.f;
+    met[i] = 2 * c + e <= g ? query_scale[h] * pairs.within[h][2 + e] : 0.f;
     if (h == 0) across[e] = -row_beta[1] * row_scale[1] * column_scale[e] * pairs.across[e];
   }
-  stmatrix(shared_address(factors.readout) + 16 * lane,
-           {pack_bf16(readout[0], readout[1]),
-            pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]), 0,
-            pack_bf16(readout[2], readout[3])});
 
   invert(within, across);
-  const auto scaled = [&](float even, float odd, int row_half, int column_half) {
-    const float* betas = column_beta + 2 * column_half;
-    return pack_bf16(row_scale[row_half] * even * betas[0], row_scale[row_half] * odd * betas[1]);
+  // The readout is a product that cancels for parallel keys, so it takes `solve` in two parts.
+  u32 solve[4] = {}, remainder[4] = {};
+  const auto set_block = [&](int row_half, int column_half, float even, float odd) {
+    even *= row_scale[row_half] * column_beta[2 * column_half];
+    odd *= row_scale[row_half] * column_beta[2 * column_half + 1];
+    const int block = 2 * row_half + column_half;
+    solve[block] = pack_bf16(even, odd);
+    const float2 rounded = unpack_bf16(solve[block]);
+    remainder[block] = pack_bf16(even - rounded.x, odd - rounded.y);
   };
-  stmatrix(shared_address(factors.solve) + 16 * lane,
-           {scaled(within[0], within[1], 0, 0), scaled(across[0], across[1], 1, 0), 0,
-            scaled(within[2], within[3], 1, 1)});
+  set_block(0, 0, within[0], within[1]);
+  set_block(1, 0, across[0], across[1]);
+  set_block(1, 1, within[2], within[3]);
+  stmatrix(shared_address(factors.solve) + 16 * lane, solve);
+
+  const u32 met_across = pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]);
+  const u32 meetings[4] = {pack_bf16(met[0], met[1]), met_across, 0, pack_bf16(met[2], met[3])};
+  float left[4] = {}, right[4] = {};
+  const auto add_product = [&](const u32 (&part)[4]) {
+    mma<BF16>(left, meetings, movmatrix(part[0]), movmatrix(part[2]));
+    mma<BF16>(right, meetings, 0, movmatrix(part[3]));
+  };
+  add_product(solve), add_product(remainder);
+  stmatrix(shared_address(factors.readout) + 16 * lane,
+           {pack_bf16(left[0], left[1]), 0, pack_bf16(left[2], left[3]), pack_bf16(right[2], right[3])});
 }

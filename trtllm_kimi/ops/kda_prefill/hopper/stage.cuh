@@ -2,9 +2,7 @@
 #pragma once
 #include "task.cuh"
 
-#ifndef STAGES
-#define STAGES 12
-#endif
+constexpr int STAGES = 12;
 constexpr int RECURRENCE_WARPS = 8;  // 16 rows of the state each
 constexpr int PREPARATION_WARPS = 8;  // one chunk at a time each
 
@@ -38,9 +36,9 @@ DEVICE constexpr int column_owner(int column) { return column % 8 / 2; }
 DEVICE constexpr int column_rank(int column) { return column / 8 * 2 + column % 2; }
 
 struct alignas(128) Factors {
-  // Two [16, 16] bf16 operands, as the 8x8 blocks top left, bottom left, top right, bottom right.
+  // Together one [32, 16] bf16 operand, in 8x8 blocks row by row.
   u16 solve[CHUNK * CHUNK];    // residuals to updates
-  u16 readout[CHUNK * CHUNK];  // updates to outputs
+  u16 readout[CHUNK * CHUNK];  // residuals to outputs
   // All indexed [column_owner][column_rank]. The 4 spare entries keep owners in different banks.
   float decay[4][32 + 4];   // by channel, over the whole chunk
   float key_scale[4][4];    // by token: 1 / |k|
@@ -53,8 +51,15 @@ struct Shared {
   Factors factors[STAGES];
   Mbarrier prepared[STAGES], consumed[STAGES];
   Mbarrier inputs_landed[PREPARATION_WARPS], values_landed[PREPARATION_WARPS];
+  uint4 running_sum[32];   // by lane: the A operand that sums decays (decay.cuh)
   float2 gate_bias[8][8];  // [step][g]: channels 16 * step + g and + 8, ready for gate.cuh
   float gate_rate;         // exp(A_log)
   Task task;
+
+  DEVICE void init_barriers(int lane) {
+    if (lane < STAGES) prepared[lane].init(1), consumed[lane].init(RECURRENCE_WARPS);
+    if (lane < PREPARATION_WARPS) inputs_landed[lane].init(1), values_landed[lane].init(1);
+    fence_barrier_init();
+  }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

@@ -1,8 +1,9 @@
 // Which tokens a block works on, and where their state comes from and goes.
 //
-// Every block finds this from cu_seqlens, so grids depend on shapes alone. Piece i of a sequence
-// that starts at token s has the place ceil(s / piece_tokens) + i. Token place * piece_tokens then
-// lies inside that sequence, so places are distinct and a place's sequence is found by a search.
+// Every block finds this from cu_seqlens, so grids depend on shapes alone. Pieces are kept in pairs
+// of places. A sequence that starts at token s has the pairs from ceil(s / (2 * piece_tokens)) on,
+// so token 2 * pair * piece_tokens lies inside it: no two sequences share a pair, and a pair's
+// sequence is found by a search. A last piece needs no place.
 #pragma once
 #include "params.cuh"
 
@@ -22,6 +23,8 @@ struct Task {
   int begin, end;  // counted from there
   int snapshots;
   Reals source, target;  // either may be null
+  bool awaits_scan;      // for its source
+  int second;            // for OFFSET and MAP: where the pair's second piece begins, or 0
 };
 
 struct Span {
@@ -37,7 +40,7 @@ DEVICE Span span_between(const Params& p, int first, int last) {
 
 // How many pieces a row is cut into; 0 if it runs whole.
 DEVICE int count_pieces(const Params& p, Span span, i64 slot) {
-  const int pieces = p.pieces.places && p.is_slot(slot) ? span.length / p.piece_tokens : 0;
+  const int pieces = p.places && p.is_slot(slot) ? span.length / p.piece_tokens : 0;
   return pieces >= p.least_pieces ? pieces : 0;
 }
 
@@ -71,10 +74,6 @@ DEVICE Reals initial_state(const Params& p, int row, int head) {
 }
 
 DEVICE Task whole_row_task(const Params& p, int rank, int head) {
-  if (rank == p.rows) {
-    const Span used = span_between(p, 0, p.rows);
-    return {ZERO_GAPS, rank, head, 0, used.origin, used.origin + used.length};
-  }
   const int row = row_of_rank(p, rank);
   const Span span = span_between(p, row, row + 1);
   const i64 slot = p.state_indices[row];
@@ -85,51 +84,72 @@ DEVICE Task whole_row_task(const Params& p, int rank, int head) {
   return {job, row, head, span.origin, 0, span.length, p.snapshots, source, target};
 }
 
-// Only a first piece reads the pool, in the first pass, and only a last one writes the row's slot,
-// in the second: so the initial state is never overwritten too early.
-DEVICE Task piece_task(const Params& p, int place, int head, bool for_map) {
-  const int row = row_holding(p, place * p.piece_tokens);
-  if (row == p.rows) return {IDLE};
-  const Span span = span_between(p, row, row + 1);
-  const i64 slot = p.state_indices[row];
-  const int pieces = count_pieces(p, span, slot);
-  const int piece = place - (span.origin + p.piece_tokens - 1) / p.piece_tokens;
-  if (piece < 0 || piece >= pieces) return {IDLE};
+// The cut row that a pair of places belongs to.
+struct CutRow {
+  int row, pieces, first_place;
+  Span span;
+  i64 slot;
 
-  const bool first = piece == 0, last = piece == pieces - 1;
-  const int stride = (span.length + CHUNK * pieces - 1) / (CHUNK * pieces) * CHUNK;
-  const int begin = min(piece * stride, span.length), end = min(begin + stride, span.length);
-  Task task{IDLE, row, head, span.origin, begin, end, p.snapshots};
-  const Pieces& scratch = p.pieces;
-  if (!p.first_pass) {
-    if (first) return task;
-    task.job = OUTPUTS;
-    task.source = {scratch.states + scratch.offset(place - 1, head), 4};
-    if (last) task.target = p.state(slot, head);
-    return task;
+  DEVICE CutRow(const Params& p, int pair) : row(row_holding(p, 2 * pair * p.piece_tokens)), pieces() {
+    if (row == p.rows) return;
+    span = span_between(p, row, row + 1);
+    slot = p.state_indices[row];
+    first_place = row ? 2 * ((span.origin - 1 + 2 * p.piece_tokens) / (2 * p.piece_tokens)) : 0;
+    if (first_place <= 2 * pair) pieces = count_pieces(p, span, slot);
   }
-  task.target = {(for_map ? scratch.maps : scratch.states) + scratch.offset(place, head), 4};
-  if (first && !for_map) {
-    task.job = OUTPUTS;
-    task.source = initial_state(p, row, head);
-  } else if (!first && !last) {
+  DEVICE int begin(int piece) const {
+    return min(piece * ((span.length + CHUNK * pieces - 1) / (CHUNK * pieces)) * CHUNK, span.length);
+  }
+};
+
+// A row's first two pieces run for real. For the others but the last, two blocks find the map and
+// the offset. Only this pass reads a cut row's initial state, and only the next overwrites it.
+DEVICE Task first_pass_task(const Params& p, int pair, int head, bool for_map) {
+  const CutRow cut(p, pair);
+  const int piece = cut.pieces ? 2 * pair - cut.first_place : 0;
+  const int count = min(cut.pieces - 1 - piece, 2);
+  if (!for_map && head == 0 && lane_index() < 2)
+    p.is_mapped(2 * pair + lane_index()) = piece > 0 && lane_index() < count;
+  if (count <= 0 || (for_map && piece == 0)) return {IDLE};
+
+  Task task{OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + count)};
+  if (piece == 0) {
+    task.snapshots = p.snapshots;
+    task.source = initial_state(p, cut.row, head);
+    task.target = {p.piece(2 * pair + 1, head).state, 4};
+  } else {
+    Piece& first = p.piece(2 * pair, head);
     task.job = for_map ? MAP : OFFSET;
-    task.snapshots = 0;
+    task.target = for_map ? Reals{first.map, 2} : Reals{first.state, 4};
+    task.second = count == 2 ? cut.begin(piece + 1) : 0;
   }
   return task;
 }
 
-// Heads vary fastest in the grid, so that blocks that run together read neighbouring memory.
-// First pass: [places, 2, H]. Second: [places + rows + 1, H]. By a whole warp.
-DEVICE Task find_task(const Params& p) {
-  const int head = blockIdx.x % p.pieces.heads, index = blockIdx.x / p.pieces.heads;
-  if (!p.first_pass && index >= p.pieces.places)
-    return whole_row_task(p, index - p.pieces.places, head);
-  const int place = index >> p.first_pass;
-  const bool for_map = index & p.first_pass;
-  const Task task = piece_task(p, place, head, for_map);
-  if (for_map && head == 0 && lane_index() == 0) p.pieces.mapped[place] = task.job == MAP;
-  return task;
+// The piece that starts from the state in `place`.
+DEVICE Task second_pass_task(const Params& p, int place, int head) {
+  const CutRow cut(p, place / 2);
+  const int piece = cut.pieces ? place - cut.first_place + 1 : 0;
+  if (piece < 2 || piece >= cut.pieces) return {IDLE};
+  const Reals source = {p.piece(place, head).state, 4};
+  const Reals target = piece == cut.pieces - 1 ? p.state(cut.slot, head) : Reals{};
+  return {OUTPUTS,     cut.row, head,   cut.span.origin, cut.begin(piece), cut.begin(piece + 1),
+          p.snapshots, source,  target, true};
+}
+
+// `index` is the block's rank among those of its head, not counting the scan's. By a whole warp.
+//
+//   first pass   pair 0, then the map and the offset of each other pair
+//   second pass  the rows, the places from 1 on, the gaps
+DEVICE Task find_task(const Params& p, int index, int head) {
+  if (p.first_pass) {
+    if (index == 0 && lane_index() == 0) p.progress[head] = 0;
+    return first_pass_task(p, (index + 1) / 2, head, index % 2);
+  }
+  if (index < p.rows) return whole_row_task(p, index, head);
+  if (const int place = index - p.rows + 1; place < p.places) return second_pass_task(p, place, head);
+  const Span used = span_between(p, 0, p.rows);
+  return {ZERO_GAPS, 0, head, 0, used.origin, used.origin + used.length};
 }
 
 struct Snapshot {

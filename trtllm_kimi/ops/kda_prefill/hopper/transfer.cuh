@@ -35,19 +35,11 @@ DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor a
              {task.head * HEAD_SIZE + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
 }
 
-// A stage is free too late for its load to wait on device memory, so the chunk waits in L2.
-DEVICE void prefetch_chunk(const Params& p, const Task& task, Cursor at) {
-  if (elect_one()) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      if (i / 2 <= LAST_COPIED_INPUT || i / 2 == VALUES)
-        tma_prefetch(p.inputs[i / 2],
-                     {task.head * HEAD_SIZE + i % 2 * 64, first_token(p, task, i / 2, at)});
-  }
-  if (GATE == LOG_DECAY_FP32 && lane_index() < at.count()) {
-    const i64 token = task.origin + at.position + lane_index();
+// Into L2, since the warp will wait for them.
+DEVICE void prefetch_fp32_gates(const Params& p, const Task& task, Cursor at) {
+  const i64 token = task.origin + at.position + lane_index();
+  if (lane_index() < at.count())
     bulk_prefetch(fp32_gates(p) + (token * p.g_pitch + task.head * HEAD_SIZE), HEAD_SIZE * 4);
-  }
 }
 
 DEVICE void load_fp32_gates(const Params& p, const Task& task, u32 tiles, Cursor at) {
