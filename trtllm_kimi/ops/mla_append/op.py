@@ -7,6 +7,7 @@ import torch
 from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM, check_cache, triton_refusal
 from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.mla_append.call import MlaAppendCall
 from trtllm_kimi.ops.mla_append.reference import mla_append_reference
 from trtllm_kimi.ops.tiers import Tier, select_tier
 
@@ -68,8 +69,11 @@ def _mla_append(
     eps: float,
     scale: float,
 ) -> None:
-    run = mla_append_reference
+    call = MlaAppendCall(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
     tiers = {Tier.TRITON: lambda: triton_refusal(kv_cache)}
     if select_tier("mla_append", latent.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.mla_append.portable import run
-    run(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
+        from trtllm_kimi.ops.mla_append import portable
+
+        portable.run(call)
+    else:
+        mla_append_reference(call)

@@ -1,10 +1,10 @@
 """The portable `mla_append`: a program for each cache row, and one for each query."""
 
-import torch
 import triton
 import triton.language as tl
 
 from trtllm_kimi.ops.latent_triton import FP8_MAX, LATENT, ROPE, ROW
+from trtllm_kimi.ops.mla_append.call import MlaAppendCall
 
 
 @triton.jit
@@ -59,18 +59,9 @@ def mla_append_kernel(
         tl.store(q + query * ROW + LATENT + i_rope, tail)
 
 
-def run(
-    latent: torch.Tensor,
-    norm_weight: torch.Tensor,
-    kv_cache: torch.Tensor,
-    cache_rows: torch.Tensor,
-    q: torch.Tensor | None,
-    q_rope: torch.Tensor | None,
-    quant_q: torch.Tensor | None,
-    eps: float,
-    scale: float,
-) -> None:
+def run(call: MlaAppendCall) -> None:
     """Launch the kernel."""
+    latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale = call
     tokens, (pages, tokens_per_block, _) = len(latent), kv_cache.shape
     query_tokens, heads = (0, 0) if q is None else q.shape[:2]
     rope_strides = (0, 0) if q_rope is None else q_rope.stride()[:2]

@@ -3,6 +3,7 @@
 import torch
 
 from trtllm_kimi.ops.latent import FP8, FP8_MAX, LATENT_DIM
+from trtllm_kimi.ops.mla_append.call import MlaAppendCall
 
 
 def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
@@ -10,18 +11,9 @@ def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
     return (x.float() * (1 / scale)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-def mla_append_reference(
-    latent: torch.Tensor,
-    norm_weight: torch.Tensor,
-    kv_cache: torch.Tensor,
-    cache_rows: torch.Tensor,
-    q: torch.Tensor | None,
-    q_rope: torch.Tensor | None,
-    quant_q: torch.Tensor | None,
-    eps: float,
-    scale: float,
-) -> None:
+def mla_append_reference(call: MlaAppendCall) -> None:
     """Do what `mla_append` documents, in float32."""
+    latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale = call
     compressed, rope = latent[:, :LATENT_DIM].float(), latent[:, LATENT_DIM:].float()
     normed = compressed * torch.rsqrt(compressed.square().mean(-1, keepdim=True) + eps)
     rows = torch.cat([normed * norm_weight.float(), rope], -1)
