@@ -82,8 +82,9 @@ class Launcher:
         self.device = out.device
         self._kernel = _kernel_for(x)
         # find_task in task.cuh has the blocks' order.
-        self._first_grid = ((places - 1) * heads, 1, 1) if cut else None
-        self._grid = ((_SCAN_BLOCKS + rows + places if cut else rows + 1) * heads, 1, 1)
+        self._grids = [((max(places - 1, 0) + rows + 1) * heads, 1, 1)]
+        if cut:
+            self._grids.append(((_SCAN_BLOCKS + places - 1) * heads, 1, 1))
         self._pieces_bytes = places * heads * _PIECE_BYTES
         self._scratch_bytes = self._pieces_bytes + 4 * (heads + places)
         pitches = (tensor.stride(0) * tensor.itemsize for tensor in (x.q, x.k, x.v, x.g, out))
@@ -102,18 +103,18 @@ class Launcher:
         q, k, v, g, out, pool = addresses[:6]
         if (q | k | v | g | out | pool) % _ALIGNMENT:
             return False
-        device, launch = self.device, self._kernel.launch
+        device = self.device
         maps = _tensor_maps(device, (q, k, v, g, out), self._map_layout)
         fields = self._arguments.copy()
         fields[:24:2] = addresses[3:]
         arguments = _ARGUMENTS.pack(*fields)
         pieces = progress = 0
-        if self._first_grid:
+        if self._pieces_bytes:
             scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
             pieces = scratch.data_ptr()
             progress = pieces + self._pieces_bytes
-            launch(device, self._first_grid, maps, pieces, progress, 1, arguments)
-        launch(device, self._grid, maps, pieces, progress, 0, arguments)
+        for second_pass, grid in enumerate(self._grids):
+            self._kernel.launch(device, grid, maps, pieces, progress, second_pass, arguments)
         return True
 
 

@@ -48,7 +48,7 @@ struct Params {
   // Scratch for cut sequences, indexed by a piece's place (task.cuh).
   Piece* pieces;   // [places, H]
   int* progress;   // [H]: the scan's blocks that are done; then [places]: whether there is a map
-  int first_pass;  // 1: first pieces and maps; 0: the scan, all other pieces, and uncut sequences
+  int second_pass;  // the scan, and the pieces that start from its states
   // Null where the caller gave no tensor.
   Reals g, out, pool, beta, a_log, dt_bias;
   Indices state_indices, cu_seqlens, resumed, source_indices, snapshot_positions, snapshot_indices;

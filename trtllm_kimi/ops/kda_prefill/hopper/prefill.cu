@@ -67,7 +67,7 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
 // Heads vary fastest in the grid, so that blocks that run together read neighbouring memory.
 KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS(Params) p) {
   const int head = blockIdx.x % p.heads, warp = warp_index(), lane = lane_index();
-  const int index = blockIdx.x / p.heads - (p.places && !p.first_pass ? SCAN_BLOCKS : 0);
+  const int index = blockIdx.x / p.heads - (p.second_pass ? SCAN_BLOCKS : 0);
   // The shuffle hides that the address is a constant, which the loops would rebuild every time.
   const u32 base = __shfl_sync(ALL_LANES, shared_address(&shared_storage<Shared>()), 0);
   Shared& shared = *static_cast<Shared*>(shared_pointer(base));

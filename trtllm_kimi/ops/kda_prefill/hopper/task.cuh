@@ -139,15 +139,16 @@ DEVICE Task second_pass_task(const Params& p, int place, int head) {
 
 // `index` is the block's rank among those of its head, not counting the scan's. By a whole warp.
 //
-//   first pass   pair 0, then the map and the offset of each other pair
-//   second pass  the rows, the places from 1 on, the gaps
+//   first pass   pair 0, the map and the offset of each other pair, the rows, the gaps
+//   second pass  the places from 1 on
 DEVICE Task find_task(const Params& p, int index, int head) {
-  if (p.first_pass) {
+  if (p.second_pass) return second_pass_task(p, index + 1, head);
+  const int rank = index - max(p.places - 1, 0);
+  if (rank < 0) {
     if (index == 0 && lane_index() == 0) p.progress[head] = 0;
     return first_pass_task(p, (index + 1) / 2, head, index % 2);
   }
-  if (index < p.rows) return whole_row_task(p, index, head);
-  if (const int place = index - p.rows + 1; place < p.places) return second_pass_task(p, place, head);
+  if (rank < p.rows) return whole_row_task(p, rank, head);
   const Span used = span_between(p, 0, p.rows);
   return {ZERO_GAPS, 0, head, 0, used.origin, used.origin + used.length};
 }
