@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trtllm_kimi.executor import (
-        LLM,
+    from trtllm_kimi.executor.llm import LLM
+    from trtllm_kimi.executor.request import RequestOutput
+    from trtllm_kimi.executor.settings import (
         CudaGraphConfig,
         KvCacheConfig,
         NGramDecodingConfig,
-        RequestOutput,
         SamplingParams,
     )
 
@@ -25,6 +25,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # On demand, so that a host which only wants the ops does not load the executor.
-    if name in __all__:
-        return getattr(importlib.import_module("trtllm_kimi.executor"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = {"LLM": "llm", "RequestOutput": "request"}.get(name, "settings")
+    return getattr(importlib.import_module(f"trtllm_kimi.executor.{module}"), name)

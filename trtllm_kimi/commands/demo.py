@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import torch
 
+from trtllm_kimi import LLM, KvCacheConfig, RequestOutput, SamplingParams
 from trtllm_kimi.attention_backend.mla import MLA
 from trtllm_kimi.commands.tables import print_rows, tier_rows
-from trtllm_kimi.executor import LLM, KvCacheConfig, RequestOutput, SamplingParams
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, solo_errors
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint

@@ -8,14 +8,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from trtllm_kimi.commands.prompt_file import read_prompts
-from trtllm_kimi.executor import (
+from trtllm_kimi import (
     LLM,
     KvCacheConfig,
     NGramDecodingConfig,
     RequestOutput,
     SamplingParams,
 )
+from trtllm_kimi.commands.prompt_file import read_prompts
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.executor.tokenizer import load_tokenizer
 

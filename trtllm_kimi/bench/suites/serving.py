@@ -19,15 +19,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from trtllm_kimi.bench.benchmark import Benchmark, Measurement, Options, Row
-from trtllm_kimi.bench.compilations import record_compilations
-from trtllm_kimi.executor import (
+from trtllm_kimi import (
     LLM,
     KvCacheConfig,
     NGramDecodingConfig,
     RequestOutput,
     SamplingParams,
 )
+from trtllm_kimi.bench.benchmark import Benchmark, Measurement, Options, Row
+from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, row_errors, solo_errors
 from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
 from trtllm_kimi.ops.latent import ROW_DIM
