@@ -150,7 +150,7 @@ class AttentionMetadata:
             held, needed = len(pages[row]), cache.pages_for(length)
             if held == 0 and row >= self.num_contexts:
                 kv_lens[row] = 0
-            elif needed <= min(held, table.shape[1]):
+            elif needed <= min(held, len(table[row])):
                 table[row, :needed] = pages[row][:needed]
             else:
                 raise ValueError(
