@@ -1,5 +1,6 @@
 """Markers and fixtures: which tiers and which data this machine can test."""
 
+import gc
 import importlib.util
 import os
 from dataclasses import dataclass
@@ -26,6 +27,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if needs_hopper and capability(torch.device("cuda")) != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_runtest_logfinish():
+    """Hand back the huge pools that some tests allocate, so that parallel workers fit one GPU."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)
