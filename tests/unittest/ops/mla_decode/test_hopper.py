@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.mla_cases import SOFTMAX_SCALE, DecodeCase, nan_tensor
+from tests.mla_cases import ERROR_LIMITS, SOFTMAX_SCALE, DecodeCase, nan_tensor
 from tests.numerics import relative_error
 from trtllm_kimi.ops.cuda.compiler import compile_cubin
 from trtllm_kimi.ops.latent import FP8
@@ -14,8 +14,6 @@ from trtllm_kimi.ops.mla_decode.call import workspace_size
 from trtllm_kimi.ops.mla_decode.hopper.launch import choose_variant, kernels
 
 BF16 = torch.bfloat16
-# Rounding the result to bf16 costs 0.17%, and bf16 weights about as much again.
-LIMIT = 0.003
 GPU_ONLY = [pytest.param("gpu", marks=pytest.mark.hopper)]
 
 
@@ -30,8 +28,11 @@ def assert_matches_reference(case, bmm1_scale=SOFTMAX_SCALE, bmm2_scale=0.5):
     device = case.q.device
     workspace = nan_tensor((workspace_size(device),), torch.uint8, device)
     out = case.run(bmm1_scale, bmm2_scale=bmm2_scale, workspace=workspace)
+    # Rounding the result to bf16 costs 0.17%, and bf16 weights about as much again. The GPU also
+    # sums FP8 scores in a narrow accumulator, which the emulator does not model.
+    limit = ERROR_LIMITS[BF16] if case.q.dtype == FP8 and case.q.is_cuda else 0.003
     for request, expected in enumerate(case.expected(bmm1_scale, bmm2_scale)):
-        assert relative_error(out[request], expected) < LIMIT, f"request {request}"
+        assert relative_error(out[request], expected) < limit, f"request {request}"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,10 @@ def test_schedules_and_layouts(hopper_device, dtype, lengths, heads, queries, pa
 def test_scores_that_keep_rising_or_falling(hopper_device, sign):
     """Rising scores move the softmax reference, and so rescale the output, on every other tile."""
     case = make_case(hopper_device, FP8, [1024] * 3, heads=12)
-    case.q[..., -1] = torch.linspace(0, 4, 12).to(FP8)
+    # Integers, which Hopper's narrow FP8 accumulator adds exactly.
+    for tensor in (case.q, case.kv_cache):
+        tensor.copy_(tensor.float().round())
+    case.q[..., -1] = (torch.arange(12) % 5).to(FP8)
     for block in range(16):
         key = torch.tensor(16.0 * block).to(FP8).view(torch.uint8).item()
         case.kv_cache.view(torch.uint8)[case.block_table[:, block], :, -1] = key
@@ -66,7 +70,7 @@ def test_scores_that_keep_rising_or_falling(hopper_device, sign):
 
 @pytest.mark.parametrize("hopper_device", GPU_ONLY, indirect=True)
 @pytest.mark.parametrize("dtype", [FP8, BF16])
-@pytest.mark.parametrize("rows", [(12, 1), (12, 2), (48, 1), (64, 1), (96, 1), (96, 3)], ids=str)
+@pytest.mark.parametrize("rows", [(12, 1), (12, 2), (48, 1), (64, 1), (80, 1), (128, 3)], ids=str)
 def test_random_batches_that_fill_the_gpu(hopper_device, dtype, rows):
     draw = random.Random(sum(rows))
     for batch, longest in ((1, 60_000), (20, 9000), (200, 1500)):
@@ -75,8 +79,7 @@ def test_random_batches_that_fill_the_gpu(hopper_device, dtype, rows):
         assert_matches_reference(make_case(hopper_device, dtype, lengths, *rows, page_size))
 
 
-@pytest.mark.parametrize("fp8", [True, False])
-@pytest.mark.parametrize("rows", [12, 96])
+@pytest.mark.parametrize(("fp8", "rows"), [(True, 12), (True, 96), (True, 128), (False, 96)])
 def test_builds_without_spills_or_serialised_wgmma(fp8, rows):
     """ptxas only mentions either in its log, and each would cost much of the speed."""
     pytest.importorskip("cuda.bindings")

@@ -14,10 +14,12 @@ from trtllm_kimi.ops.tiers import multiprocessor_count
 _SOURCE = Path(__file__).with_name("kernels.cu")
 _CALL = "PPPPq Pf4x Pf4x 6i"  # struct Call
 _CHUNK = 64
-_MAX_BLOCK_ROWS = 48  # more accumulators would not fit beside the queries in an SM's registers
-_MERGE_BLOCK_ROWS = 24  # six vectors a thread
+_MAX_WORKERS = 160
+_SHARED_BYTES = 227 << 10
 _SLOT_ALIGNMENT = 128
-EXPERIMENT: dict[str, int] = {}
+# More than half of an SM's, so that the merge's blocks spread over all SMs and do not crowd onto
+# the first to fall idle. That saves up to 13% of a ragged call.
+_MERGE_SHARED_BYTES = 120 << 10
 
 
 class Variant(NamedTuple):
@@ -36,8 +38,10 @@ class Variant(NamedTuple):
 @functools.cache
 def choose_variant(fp8: bool, request_rows: int) -> tuple[Variant, int]:
     """Return the variant for requests of this many rows, and the items that each becomes."""
-    cluster = 1 if request_rows <= _MAX_BLOCK_ROWS else 2
-    items = -(-request_rows // (cluster * _MAX_BLOCK_ROWS))
+    # More rows' accumulators would not fit beside their queries in an SM's registers.
+    most_rows = 64 if fp8 else 48
+    cluster = 1 if request_rows <= most_rows else 2
+    items = -(-request_rows // (cluster * most_rows))
     rows = -(-request_rows // (items * cluster * 16)) * 16
     return Variant(fp8, rows, cluster), items
 
@@ -45,20 +49,19 @@ def choose_variant(fp8: bool, request_rows: int) -> tuple[Variant, int]:
 @functools.cache
 def kernels(variant: Variant) -> tuple[Kernel, Kernel]:
     """Return a variant's attention and merge kernels."""
-    stage_bytes = 64 * ROW_DIM + variant.rows * (2 * variant.tile + 8)
-    shared_bytes = 5 * stage_bytes + 256
     defines = {
         "FP8": variant.fp8,
         "ROWS": variant.rows,
         "CLUSTER": variant.cluster,
-        "SHARED_BYTES": shared_bytes,
+        "SHARED_BYTES": _SHARED_BYTES,
         "WORKSPACE_BYTES_PER_BLOCK": WORKSPACE_BYTES_PER_SM - _SLOT_ALIGNMENT,
-        **EXPERIMENT,
+        "MERGE_SHARED_BYTES": _MERGE_SHARED_BYTES,
+        "MAX_WORKERS": _MAX_WORKERS,
     }
     params = "128s128s" + _CALL
     return (
-        Kernel(_SOURCE, "mla_attend", params, 512, shared_bytes, defines, variant.cluster, True),
-        Kernel(_SOURCE, "mla_merge", _CALL, 256, defines=defines, overlap=True),
+        Kernel(_SOURCE, "mla_attend", params, 512, _SHARED_BYTES, defines, variant.cluster, True),
+        Kernel(_SOURCE, "mla_merge", _CALL, 512, _MERGE_SHARED_BYTES, defines, overlap=True),
     )
 
 
@@ -102,17 +105,19 @@ def run(call: MlaDecodeCall) -> None:
         table.shape[1] * page_size,
     )
     attend, merge = kernels(variant)
-    workers = _worker_count(variant, device)
+    grid = (_worker_count(variant, device) * variant.cluster, 1, 1)
     maps = _cache_map(cache, variant), _query_map(q, variant)
-    attend.launch(device, (workers * variant.cluster, 1, 1), *maps, *fields)
-    merge_blocks = -(-variant.rows * variant.cluster // _MERGE_BLOCK_ROWS)
-    merge.launch(device, (2 * workers, merge_blocks, 1), *fields)
+    attend.launch(device, grid, *maps, *fields)
+    merge.launch(device, grid, *fields)
 
 
 @functools.cache
 def _worker_count(variant: Variant, device: torch.device) -> int:
     attend, _ = kernels(variant)
-    return min(attend.resident_blocks(device), multiprocessor_count(device)) // variant.cluster
+    return (
+        min(attend.resident_blocks(device), multiprocessor_count(device), _MAX_WORKERS)
+        // variant.cluster
+    )
 
 
 def _scale_fields(scale: float | torch.Tensor) -> tuple[int, float]:
@@ -129,7 +134,6 @@ def _cache_map(cache: torch.Tensor, variant: Variant) -> bytes:
         (ROW_DIM, _CHUNK, 8 * ROW_DIM, cache.stride(0)),
         (*group, min(page_size, variant.tile // variant.cluster) // 8, 1),
         swizzle=_CHUNK * cache.element_size(),
-        l2_promotion=EXPERIMENT.get("X_PROMOTION", 128),
     )
 
 

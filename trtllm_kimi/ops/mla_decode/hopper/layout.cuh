@@ -1,11 +1,11 @@
-// Sizes, arguments and memory layouts. The launcher defines FP8, ROWS and CLUSTER.
+// Sizes, arguments and memory layouts. The launcher defines FP8, ROWS, CLUSTER and MAX_WORKERS.
 //
 // A "row" is one head of one query token, and a "token" one row of the cache. A block attends ROWS
 // rows to a tile of tokens at a time. The CLUSTER blocks of a "worker" take different rows and
 // share each tile. An "item" is up to WORKER_ROWS rows of one request.
 #pragma once
 
-#include <ptx.cuh>
+#include "arithmetic.cuh"
 
 constexpr int LATENT = 512, WORKER_ROWS = ROWS * CLUSTER;
 constexpr int TILE = FP8 ? 64 : 32;
@@ -20,13 +20,11 @@ constexpr int TILE_BYTES = TILE / 8 * GROUP_BYTES;
 // Queries pass through the same ring, as [9 chunks][QUERY_ROWS][64 values].
 constexpr int QUERY_ROWS = ROWS < TILE ? ROWS : TILE, QUERY_STAGES = (ROWS + TILE - 1) / TILE;
 
-// Softmax weights are [ROWS][TILE] 16-bit values, swizzled at a row's width.
+// Softmax weights are [64 rows][TILE] 16-bit values, swizzled at a row's width. Those past ROWS
+// are never read, but a branch around their stores would break up a batch of wgmmas.
 constexpr int WEIGHT_WIDTH = 2 * TILE;
 
-#ifndef X_STAGES
-#define X_STAGES 5
-#endif
-constexpr int STAGES = X_STAGES, SOFTMAX_WARPS = 4, VALUE_WARPS = 8;
+constexpr int STAGES = 5, SOFTMAX_WARPS = 4, VALUE_WARPS = 8;
 
 // Eight outputs of a row: vector v holds the pairs at 64 (v / 8) + 2 (v % 8) + {0, 16, 32, 48},
 // which is how they fall in a thread's accumulators.
@@ -62,15 +60,17 @@ struct Partial {
 };
 #endif
 
-// An item that is cut into pieces, taken by consecutive workers. No cut has `pieces` below 2.
+// An item that is cut into pieces, taken by consecutive workers.
 struct alignas(16) Cut {
   int item, first_worker, pieces;
+
+  DEVICE bool exists() const { return pieces > 1; }
 };
 
 // The workspace has two slots a worker: one for a piece that continues an item, and one for a piece
 // that opens an item.
 struct alignas(128) Slot {
-  Partial partials[WORKER_ROWS][ROW_VECTORS];
+  Partial partials[WORKER_ROWS * ROW_VECTORS];
   float log_sums[WORKER_ROWS];  // log2 of the piece's sum of exponentials
   Cut cut;
 };
@@ -113,27 +113,16 @@ DEVICE void store_output(u32* item_output, int row, int vector, const Vector& v)
   for (int i = 0; i < 4; ++i) pairs[8 * i] = pack_bf16(v[2 * i], v[2 * i + 1]);
 }
 
-#ifdef X_TRACE
-#define TRACE_AT(call) ((u64*)((char*)(call).slots + (40 << 20)))
-#define STAMP(call, who, i) if (who) { u64 t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); TRACE_AT(call)[blockIdx.x * 16 + i] = t; }
-#define TICK(call, tile, i) if (X_TRACE == 2 && blockIdx.x == 2 && threadIdx.x % 128 == 0 && (tile) < 64) { u32 t; asm volatile("mov.u32 %0, %%clock;" : "=r"(t) :: "memory"); TRACE_AT(call)[8192 + (tile) * 16 + i] = t; }
-#else
-#define STAMP(call, who, i)
-#define TICK(call, tile, i)
-#endif
-#ifndef X_SKIP
-#define X_SKIP 0
-#endif
-
 // A worker's share: from a tile of its first item to a tile of its last.
 struct Share {
   int first_item, first_tile, last_item, end_tile;
+  Cut cuts[2];  // for its two slots
 };
 
 struct Shared {
   u8 tiles[STAGES][TILE_BYTES];
-  u8 weights[STAGES][ROWS * WEIGHT_WIDTH];
-  float rescales[STAGES][ROWS];     // what to multiply the output by before adding this tile
+  u8 weights[STAGES][64 * WEIGHT_WIDTH];
+  float rescales[STAGES][64];       // what to multiply the output by before adding this tile
   float normalisers[STAGES][ROWS];  // likewise after it, in a piece's last stage
   u32 must_rescale[STAGES];         // a byte for each softmax warp
   Share share;

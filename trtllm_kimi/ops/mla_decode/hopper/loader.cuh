@@ -5,10 +5,6 @@
 
 // Each block of a worker loads this many of a tile's tokens, for all of them.
 constexpr int OWN_TOKENS = TILE / CLUSTER;
-#ifndef X_POLICY
-#define X_POLICY 1
-#endif
-constexpr CachePolicy X_CACHE = X_POLICY ? EVICT_FIRST : EVICT_NORMAL;
 
 struct Loader {
   const Call& call;
@@ -43,7 +39,6 @@ struct Loader {
 #pragma unroll 1
       for (int tile = first; tile < min(first + batch, piece.end); ++tile, ring.advance()) {
         await_free_stage();
-        TICK(call, tile - piece.begin, 8);
         if (elect_one()) shared.filled[ring.stage].arrive_expecting(TILE_BYTES);
 #pragma unroll 1
         for (int box = 0; box < boxes; ++box) {
@@ -58,8 +53,8 @@ struct Loader {
     const u32 to = shared_address(shared.tiles[ring.stage]) + token % TILE / 8 * GROUP_BYTES;
     const int corner[] = {0, 0, 0, int(token & ((1 << call.page_shift) - 1)) / 8, page};
     Mbarrier& filled = shared.filled[ring.stage];
-    if constexpr (CLUSTER == 1) tma_load(to, cache, corner, filled, X_CACHE);
-    else tma_multicast(to, cache, corner, filled, (1 << CLUSTER) - 1, X_CACHE);
+    if constexpr (CLUSTER == 1) tma_load(to, cache, corner, filled, EVICT_FIRST);
+    else tma_multicast(to, cache, corner, filled, (1 << CLUSTER) - 1, EVICT_FIRST);
   }
 
   DEVICE void load_queries(int item) {

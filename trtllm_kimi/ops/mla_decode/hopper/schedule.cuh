@@ -9,8 +9,6 @@ constexpr int SETUP_TILES = ROWS <= 16 ? 1 : 2;
 // Shorter pieces would save less than merging them costs.
 constexpr int MIN_PIECE_TILES = 2;
 
-DEVICE int ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
-
 // An empty request gets one wholly masked tile, which yields its zeros.
 DEVICE int tiles_of(int length) { return max(ceil_div(length, TILE), 1); }
 
@@ -29,10 +27,6 @@ struct Piece {
   }
 };
 
-DEVICE void record_cut(const Call& call, int worker, Cut cut) {
-  if (cluster_rank() == 0) call.slots[slot_index(worker, cut.first_worker == worker)].cut = cut;
-}
-
 // Gives each item the same number of workers.
 DEVICE void share_by_item(const Call& call, int worker, int workers_per_item, Share& share) {
   const int item = worker / workers_per_item, piece = worker % workers_per_item;
@@ -41,7 +35,7 @@ DEVICE void share_by_item(const Call& call, int worker, int workers_per_item, Sh
   const int quota = max(ceil_div(tiles, workers_per_item), MIN_PIECE_TILES);
   if (piece * quota >= tiles) return;
   share = {item, piece * quota, item, min((piece + 1) * quota, tiles)};
-  record_cut(call, worker, {item, worker - piece, ceil_div(tiles, quota)});
+  share.cuts[piece == 0] = {item, worker - piece, ceil_div(tiles, quota)};
 }
 
 // Lays all items end to end, each as its setup and then its tiles, and takes [low, high) of that
@@ -57,17 +51,16 @@ DEVICE void share_by_cost(const Call& call, int worker, int quota, int total, in
     if (is_first) share.first_item = item, share.first_tile = max(low - start, 0);
     if (is_last) share.last_item = item, share.end_tile = min(high, end) - start;
     if ((is_first && start < low) || (is_last && high < end))
-      record_cut(call, worker, {item, start / quota, (end - 1) / quota - start / quota + 1});
+      share.cuts[start >= low] = {item, start / quota, (end - 1) / quota - start / quota + 1};
     position = end;
   }
 }
 
-// One warp fills in `share`, and tells the merge which items this worker cuts.
+// One warp fills in `share`.
 DEVICE void find_share(const Call& call, Share& share) {
   const int lane = lane_index(), worker = blockIdx.x / CLUSTER, workers = gridDim.x / CLUSTER;
   const int run = ceil_div(call.items, 32), first = lane * run, last = min(first + run, call.items);
   if (lane == 0) share = {0, 0, -1, 0};
-  if (lane < 2 && cluster_rank() == 0) call.slots[slot_index(worker, lane)].cut = {};
   const int workers_per_item = workers / call.items;
 
   int cost = 0, longest = 0;
@@ -93,4 +86,20 @@ DEVICE void find_share(const Call& call, Share& share) {
     if (lane >= step) position += below;
   }
   share_by_cost(call, worker, quota, total, first, last, position - cost, share);
+}
+
+// One warp tells the merge which items this worker cuts. The merge reads that before it waits for
+// this kernel, so it may not start until the records are out.
+DEVICE void publish_cuts(const Call& call, const Share& share) {
+  if (const int lane = lane_index(); lane < 2 && cluster_rank() == 0)
+    call.slots[slot_index(blockIdx.x / CLUSTER, lane)].cut = share.cuts[lane];
+  __threadfence();
+  __syncwarp();
+  let_next_kernel_start();
+}
+
+DEVICE Cut published_cut(const Call& call, bool opens_item) {
+  const Slot& slot = call.slots[slot_index(blockIdx.x / CLUSTER, opens_item)];
+  const int4 cut = __ldcg(reinterpret_cast<const int4*>(&slot.cut));
+  return {cut.x, cut.y, cut.z};
 }

@@ -6,21 +6,21 @@
 
 #include "schedule.cuh"
 
-#ifndef X_BATCH
-#define X_BATCH (FP8 ? 4 : 2)
-#endif
-constexpr int SLICES = 4, BATCH_SLICES = X_BATCH;  // bf16 has no registers for more
-constexpr int BATCHES = X_SKIP & 2 ? SLICES / BATCH_SLICES : TILE / 16 * SLICES / BATCH_SLICES;
+// A tile takes PRODUCTS wgmmas, in batches of BATCH. Their A operands go round a ring in registers,
+// where a batch's places are refilled once LAG later batches have been issued.
+constexpr int SLICES = 4, PRODUCTS = TILE / 16 * SLICES;
+constexpr int OPERANDS = FP8 && ROWS < 64 ? 8 : 4, BATCH = 2, LAG = 1;
 
 struct Values {
   const Call& call;
   Shared& shared;
   const int chunk, lane = lane_index();
   // This lane's line in a load of two groups of tokens by 32 bytes.
-  const u32 lane_offset = lane / 16 * GROUP_BYTES + chunk * CHUNK_BYTES +
-                          swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16);
+  const u32 lane_offset = kept(lane / 16 * GROUP_BYTES + chunk * CHUNK_BYTES +
+                          swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16));
   Ring ring;
   float out[SLICES][ROWS / 2];
+  u32 operands[OPERANDS][4], bytes[2][4];
 
   DEVICE void run() {
     const Share share = shared.share;
@@ -40,17 +40,25 @@ struct Values {
 #pragma unroll
     for (int i = 0; i < SLICES * ROWS / 2; ++i) out[i % SLICES][i / SLICES] = 0;
     for (int i = 0; i < QUERY_STAGES; ++i) await_weights(), free_stage();
-    for (int left = piece.end - piece.begin; left > 0; --left) {
-      await_weights();
-      TICK(call, piece.end - piece.begin - left, 4 + threadIdx.x / 128 * 2);
+    for (int tile = piece.begin; tile < piece.end; ++tile) {
+      shared.filled[ring.stage].wait(ring.parity);
+      if (const int remaining = piece.length - tile * TILE; remaining < TILE) clear_from(remaining);
       add_tile();
-      TICK(call, piece.end - piece.begin - left, 5 + threadIdx.x / 128 * 2);
-      if (left == 1) scale_rows(shared.normalisers[ring.stage]);
+      if (tile + 1 == piece.end) scale_rows(shared.normalisers[ring.stage]);
       free_stage();
     }
-    STAMP(call, threadIdx.x == 0, 4);
     store(piece);
-    STAMP(call, threadIdx.x == 0, 5);
+  }
+
+  // A zero weight would not remove a NaN that lies past the end. The softmax warps may be scoring
+  // these tokens meanwhile, but they mask the result.
+  DEVICE void clear_from(int first_token) const {
+    const u32 base = shared_address(shared.tiles[ring.stage]) + chunk * CHUNK_BYTES;
+#pragma unroll 1
+    for (u32 at = first_token * CHUNK_WIDTH + 16 * lane; at < TILE * CHUNK_WIDTH; at += 16 * 32)
+      store_shared(base + at / CHUNK_BYTES * GROUP_BYTES + at % CHUNK_BYTES, uint4{});
+    fence_async_shared();
+    __syncwarp();
   }
 
   DEVICE void scale_rows(const float* factors) {
@@ -62,50 +70,59 @@ struct Values {
     }
   }
 
-  // Reads a batch's A operands: 16 tokens of BATCH_SLICES slices. A transposed E4M3 load moves pairs
-  // of values, so there an operand's rows g and g + 8 stand for values 2g and 2g + 1.
-  DEVICE void load_values(u32 (&a)[BATCH_SLICES][4], int batch) const {
-    const int step = batch * BATCH_SLICES / SLICES, first = batch * BATCH_SLICES % SLICES;
-    const u32 base = shared_address(shared.tiles[ring.stage]) + 2 * step * GROUP_BYTES;
-#pragma unroll
-    for (int i = 0; i < BATCH_SLICES; i += FP8 ? 2 : 1) {
-      const u32 address = base + (lane_offset ^ (first + i) * (CHUNK_WIDTH / SLICES));
-      if constexpr (FP8) {
-        u32 bytes[4];
-        ldmatrix_trans(bytes, address);
-#pragma unroll
-        for (int m = 0; m < 4; ++m) {
-          u32* pair = a[i + m % 2] + m / 2 * 2;
-          e4m3_to_f16(__byte_perm(bytes[m], 0, 0x3120), pair[0], pair[1]);
-        }
-      } else {
-        ldmatrix_trans(a[i], address);
-      }
-    }
+  // Reads 32 bytes of 16 tokens, transposed, from the start of a product's slice.
+  DEVICE void read(u32 (&words)[4], int product) const {
+    const u32 groups = shared_address(shared.tiles[ring.stage]) + product / SLICES * 2 * GROUP_BYTES;
+    ldmatrix_trans(words, groups + (lane_offset ^ product % SLICES * (CHUNK_WIDTH / SLICES)));
   }
 
-  // One batch of wgmmas runs while the next one's operands are read.
+  // In E4M3 a read serves two products, and is made one turn ahead. It moves values in pairs, so an
+  // operand's rows g and g + 8 stand for values 2g and 2g + 1.
+  DEVICE void make_operand(int product) {
+    u32 (&a)[4] = operands[product % OPERANDS];
+    if constexpr (FP8) {
+      if (product == 0) read(bytes[0], 0);
+      if (product % 2 == 0 && product + 2 < PRODUCTS) read(bytes[(product / 2 + 1) % 2], product + 2);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 word = bytes[product / 2 % 2][2 * half + product % 2];
+        e4m3_to_f16(__byte_perm(word, 0, 0x3120), a[2 * half], a[2 * half + 1]);
+      }
+    } else {
+      read(a, product);
+    }
+    pin(a);
+  }
+
+  // The wait is made to depend on the operands, through a term that is always 0. Otherwise ptxas
+  // moves their widening behind it, where the matrix units would stand idle meanwhile.
+  DEVICE void await_weights_after_operands() {
+    u32 digest = 0;
+#pragma unroll
+    for (int i = 0; FP8 && i < 4 * OPERANDS; ++i) digest ^= operands[i / 4][i % 4];
+    shared.weighed[ring.stage].wait(ring.parity + (digest & (call.queries >> 31)));
+  }
+
   DEVICE void add_tile() {
     const u64 weights = matrix_descriptor<WEIGHT_WIDTH>(shared_address(shared.weights[ring.stage]));
-    const bool must_rescale = shared.must_rescale[ring.stage] << (32 - ROWS / 2);
-    u32 a[2][BATCH_SLICES][4];
-    load_values(a[0], 0);
-    if (must_rescale) scale_rows(shared.rescales[ring.stage]);
+#pragma unroll
+    for (int product = 0; product < OPERANDS; ++product) make_operand(product);
+    await_weights_after_operands();
+    if (shared.must_rescale[ring.stage] << (32 - ROWS / 2)) scale_rows(shared.rescales[ring.stage]);
 #pragma unroll
     for (auto& slice : out) pin(slice);
 #pragma unroll
-    for (int batch = 0; batch < BATCHES; ++batch) {
-      const int step = batch * BATCH_SLICES / SLICES, first = batch * BATCH_SLICES % SLICES;
-#pragma unroll
-      for (auto& operand : a[batch % 2]) pin(operand);
+    for (int first = 0; first < PRODUCTS; first += BATCH) {
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < BATCH_SLICES; ++i)
-        wgmma_rs<WEIGHT_TYPE>(out[first + i], a[batch % 2][i], advance(weights, 32 * step));
+      for (int i = first; i < first + BATCH; ++i)
+        wgmma_rs<WEIGHT_TYPE>(out[i % SLICES], operands[i % OPERANDS], advance(weights, i / SLICES * 32));
       wgmma_commit();
-      if (batch + 1 == BATCHES) break;
-      wgmma_wait<1>();
-      load_values(a[(batch + 1) % 2], batch + 1);
+      const int refill = first - LAG * BATCH + OPERANDS;
+      if (refill < OPERANDS || refill >= PRODUCTS) continue;
+      wgmma_wait<LAG>();
+#pragma unroll
+      for (int i = refill; i < refill + BATCH; ++i) make_operand(i);
     }
     wgmma_wait<0>();
 #pragma unroll
@@ -142,7 +159,7 @@ struct Values {
       for_each_row([&](int row, const Vector& v) { store_output(output, row, vector, v); });
     } else {
       Slot& slot = piece.slot(call);
-      for_each_row([&](int row, const Vector& v) { slot.partials[row][vector].pack(v); });
+      for_each_row([&](int row, const Vector& v) { slot.partials[row * ROW_VECTORS + vector].pack(v); });
     }
   }
 };
