@@ -1,7 +1,7 @@
 """The pools of recurrent states, convolution windows and draft records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,10 @@ class StateShape:
     key_dim: int
     value_dim: int
     conv_width: int
+
+    def __post_init__(self) -> None:
+        if min(astuple(self)) < 1 or self.conv_width < 2:
+            raise ValueError(f"sizes must be positive, and conv_width at least 2; got {self}")
 
     @property
     def conv_sections(self) -> tuple[int, int, int]:

@@ -1,6 +1,7 @@
 """What the KDA and GDN layers share: everything after their input projections."""
 
 import abc
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -56,6 +57,12 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
         device: torch.device | str | None,
     ) -> None:
         super().__init__()
+        if hidden_size < 1 or not 0 < norm_eps < math.inf:
+            raise ValueError(
+                f"hidden_size and rms_norm_eps must be positive, got {hidden_size} and {norm_eps}"
+            )
+        if lower_bound is not None and not -math.inf < lower_bound <= 0:
+            raise ValueError(f"gate_lower_bound must be finite and at most 0, got {lower_bound}")
         self.layer_idx = layer_idx
         self.state_shape = state_shape
         self._lower_bound, self._norm_eps = lower_bound, norm_eps

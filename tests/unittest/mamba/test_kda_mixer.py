@@ -150,6 +150,9 @@ def test_bad_weights_settings_and_inputs():
         served.mixer(served.prepare([(0, 0, torch.zeros(3, 64))])[:2], served.metadata)
     with pytest.raises(ValueError, match="multiple of tp_size"):
         KdaMixer(SMALL, 0, tp_size=2)
+    for name, value in ("conv_width", 1), ("gate_lower_bound", 5), ("rms_norm_eps", 0):
+        with pytest.raises(ValueError, match=name):
+            KdaMixer(dataclasses.replace(SMALL, **{name: value}), 0)
     with pytest.raises(ValueError, match="strategy must be in"):
         ProjectionConfig("fastest")
 

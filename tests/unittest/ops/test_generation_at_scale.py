@@ -32,6 +32,8 @@ def _raw_probe(gpu, count, heads):
     return {name: call[name] for name in ("q", "k", "v", "g", "beta")} | {
         "A_log": zeros[:heads],
         "dt_bias": zeros,
+        "output_gate": call["beta"].new_zeros(call["v"].shape),
+        "norm_weight": zeros[:128] + 1,
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.conftest import Backend
-from tests.generation import BARE, GDN, K3, Layer, Speculating
+from tests.generation import GDN, K3, Layer, Speculating
 from trtllm_kimi.ops.cuda.compiler import compile_cubin
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_decode.hopper import launch
@@ -25,8 +25,8 @@ def parts(request, monkeypatch):
 
 @pytest.mark.parametrize(
     "form",
-    [K3, BARE, GDN, dataclasses.replace(GDN, heads=8, key_heads=1)],
-    ids=["k3", "bare", "gdn", "group-of-8"],
+    [K3, GDN, dataclasses.replace(GDN, heads=8, key_heads=1)],
+    ids=["k3", "gdn", "group-of-8"],
 )
 def test_decode(hopper, parts, form):
     layer, slots = Layer(form, hopper), [3, 0]

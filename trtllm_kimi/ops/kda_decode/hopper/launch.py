@@ -20,8 +20,8 @@ _BF16, _FP32 = torch.bfloat16, torch.float32
 
 # State rows a thread, blocks an SM, and passes prefetched into L2. Decode wants many blocks in
 # flight. Verify is bound by shared memory, whose reads a thread's rows share.
-_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6, "AHEAD": 2, "X_LOAD": 0, "X_STORE": 0}
-_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3, "AHEAD": 1, "X_LOAD": 0, "X_STORE": 0}
+_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6, "AHEAD": 2, "X_LOAD": 1, "X_STORE": 1}
+_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3, "AHEAD": 1, "X_LOAD": 1, "X_STORE": 1}
 EXPERIMENT: dict[str, int] = {}
 
 # `DraftRecords.steps`, `DraftRecords.conv_inputs` and the accepted counts; None for decode.
