@@ -63,10 +63,15 @@ class Engine:
                 logits = logits[len(row.token_ids) :]
 
         starting = [request for request, _ in contexts if not request.is_context]
+        if starting or generations:
+            self._sample_and_commit(starting, generations, logits)
+
+    def _sample_and_commit(
+        self, starting: list[Request], generations: list[tuple[Request, Row]], logits: torch.Tensor
+    ) -> None:
+        """`logits` has a row for each prompt that just ended, then for each generation token."""
         owners = [(request, 0) for request in starting]
         owners += [(request, i) for request, row in generations for i in range(len(row.token_ids))]
-        if not owners:
-            return
         tokens = sample(logits, owners)
         for i, request in enumerate(starting):
             request.extend(tokens[i : i + 1], logits, i)

@@ -50,9 +50,8 @@ class ModelRunner:
         if self._graphs and not step.contexts and (padded := self._graphs.padded_size(batch_size)):
             tokens = num_generation_tokens // batch_size
             self._prepare(Step([], step.generations + self.padding(padded - batch_size, tokens)))
-            return self._graphs.replay((padded, tokens))[
-                :num_generation_tokens
-            ], f"{step.kind}, graph"
+            logits = self._graphs.replay((padded, tokens))
+            return logits[:num_generation_tokens], f"{step.kind}, graph"
 
         first = sum(len(row.token_ids) for row in step.contexts)
         rows = [*context_logit_rows, *range(first, first + num_generation_tokens)]

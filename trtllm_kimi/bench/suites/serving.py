@@ -132,8 +132,8 @@ def _long_prompt(options: Options) -> list[Row]:
     return rows
 
 
-@functools.cache
 def _soak_llm(options: Options) -> LLM:
+    """Built anew for the measurement, so that memory is counted from the end of warm-up."""
     cache = {"enable_block_reuse": True, "max_tokens": 32768, "max_snapshot_bytes": 64 * _MIB}
     return _llm(
         options,
