@@ -6,9 +6,6 @@
 #pragma once
 #include "gate.cuh"
 
-#ifndef X_PACKED
-#define X_PACKED 0
-#endif
 // Eight tokens by 16 channels, as one A operand: k low, q low, k high, q high channels.
 using Stacked = u32[4];
 
@@ -27,8 +24,12 @@ DEVICE u32 sum_block(Predicate takes) {
   return (takes(i, j) ? F16_INVERSE_UNIT : 0) | (takes(i, j + 1) ? F16_INVERSE_UNIT << 16 : 0);
 }
 constexpr u32 SUM_ALL = F16_INVERSE_UNIT * 0x10001;
-DEVICE u32 sum_through() { return sum_block([](int i, int j) { return j <= i; }); }
-DEVICE u32 sum_after() { return sum_block([](int i, int j) { return j > i; }); }
+DEVICE u32 sum_through() {
+  return sum_block([](int i, int j) { return j <= i; });
+}
+DEVICE u32 sum_after() {
+  return sum_block([](int i, int j) { return j > i; });
+}
 
 // By one warp. Given these as constants, the compiler would rebuild them for every product.
 DEVICE void store_running_sum(Shared& shared) {
@@ -46,7 +47,6 @@ struct Block {
     return powers;
   }
   DEVICE u32 times(u32 pair, int half, int octet) const {
-    if (X_PACKED) return mul_bf16(pair, pack_bf16(at[octet][2 * half], at[octet][2 * half + 1]));
     const float2 x = unpack_bf16(pair);
     return pack_bf16(x.x * at[octet][2 * half], x.y * at[octet][2 * half + 1]);
   }
@@ -95,7 +95,7 @@ struct SplitProducts {
 // Any decay: a pair is split at the middle of the smallest aligned run of 2, 4, 8 or 16 tokens that
 // holds both. No exponent is then positive, and none is a difference of large sums.
 struct NestedProducts {
-  Pairs pairs = {};           // `within` collects the diagonal
+  Pairs pairs = {};          // `within` collects the diagonal
   float runs[3][2][4] = {};  // [level][half], for runs of 2 << level tokens
 
   DEVICE NestedProducts(const Shared&) {}
@@ -136,10 +136,8 @@ using Products = NestedProducts;
 using Products = SplitProducts;
 #endif
 
-#ifndef STEP_UNROLL
-#define STEP_UNROLL (ANY_DECAY ? 1 : 8)
-#endif
-constexpr int UNROLL = STEP_UNROLL;
+// The nested products have no registers to spare for unrolling, or for loading ahead.
+constexpr int UNROLL = ANY_DECAY ? 1 : 8;
 
 // Rewrites KEYS, QUERIES and GATES, and fills in `factors.decay`.
 DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 tiles,
@@ -174,8 +172,7 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
     const Stacked(&x)[2] = now.raw;
     u32 decays[4], writers[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
+    for (int i = 0; i < 4; ++i) decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
     const auto column = [&](int octet) { return g == step % 4 * 2 + octet ? SUM_ALL : 0; };
     if (step < 4)
       mma<F16>(totals[0], decays, column(0), column(1));
@@ -194,7 +191,8 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int s = i / 2, e = i % 2, channel = 64 * s + 16 * c + 8 * e + g;
-    factors.decay[column_owner(channel)][column_rank(channel)] = fast_exp2(totals[s][e] + totals[s][2 + e]);
+    factors.decay[column_owner(channel)][column_rank(channel)] =
+        fast_exp2(totals[s][e] + totals[s][2 + e]);
   }
   return products.finish();
 }

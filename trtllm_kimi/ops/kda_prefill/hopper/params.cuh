@@ -38,16 +38,16 @@ struct Indices {
 
 // What a piece of a cut sequence does to one head's state: S' = S map + state.
 struct Piece {
-  float state[STATE_SIZE];  // [V, K]; the scan turns it into the true state at the piece's end
-  u16 map[STATE_SIZE];      // [K, K], bf16
+  float state[STATE_SIZE];    // [V, K]; the scan turns it into the true state at the piece's end
+  u16 map[STATE_SIZE];        // [K, K], bf16
   float diagonal[HEAD_SIZE];  // the map's, unrounded: a slow decay would round to 1
 };
 
 struct Params {
   TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, H * 128], in boxes of [16, 64]
   // Scratch for cut sequences, indexed by a piece's place (task.cuh).
-  Piece* pieces;   // [places, H]
-  int* progress;   // [H]: the scan's blocks that are done; then [places]: whether there is a map
+  Piece* pieces;    // [places, H]
+  int* progress;    // [H]: the scan's blocks that are done; then [places]: whether there is a map
   int second_pass;  // the scan, and the pieces that start from its states
   // Null where the caller gave no tensor.
   Reals g, out, pool, beta, a_log, dt_bias;

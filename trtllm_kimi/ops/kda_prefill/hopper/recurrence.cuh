@@ -49,7 +49,8 @@ struct State {
 
   DEVICE void store(Reals to) const {
     if (to.is_bf16())
-      each_pair<u32>(to.data, [&](int i, u32* pair) { __stwb(pair, pack_bf16(get(i).x, get(i).y)); });
+      each_pair<u32>(to.data,
+                     [&](int i, u32* pair) { __stwb(pair, pack_bf16(get(i).x, get(i).y)); });
     else
       each_pair<float2>(to.data, [&](int i, float2* pair) { __stwb(pair, get(i)); });
   }
@@ -58,7 +59,8 @@ struct State {
     const int entry = diagonal_entry(), row = top_row();
 #pragma unroll
     for (int i = 0; i < 64; ++i)
-      if (i % 8 < 2 && i == entry) to[row] = at[i] * FRAME_SCALE, to[row + 8] = at[i + 6] * FRAME_SCALE;
+      if (i % 8 < 2 && i == entry)
+        to[row] = at[i] * FRAME_SCALE, to[row + 8] = at[i + 6] * FRAME_SCALE;
   }
 
   DEVICE void decay(const float4 (&by)[8]) {
@@ -81,7 +83,8 @@ struct Operands {
     readers = matrix_descriptor<128>(tiles);
     writers = matrix_descriptor<128>(tiles + GATES * TILE_PITCH, 1024, HALF_PITCH);
     mixers = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 256, 128);
-    values = tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
+    values =
+        tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
   }
   DEVICE Operands of_stage(u32 stage) const {
     Operands moved = *this;
@@ -101,7 +104,8 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
                           Mbarrier& consumed) {
   u32 rounded[8][4];
 #pragma unroll
-  for (int i = 0; i < 32; ++i) rounded[i / 4][i % 4] = pack_bf16(state.at[2 * i], state.at[2 * i + 1]);
+  for (int i = 0; i < 32; ++i)
+    rounded[i / 4][i % 4] = pack_bf16(state.at[2 * i], state.at[2 * i + 1]);
 #pragma unroll
   for (int step = 0; step < 8; ++step) pin(rounded[step]);
   u32 residuals[4];
@@ -143,7 +147,9 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   wgmma_fence();
   wgmma_rs<BF16, MN_MAJOR>(state.at, updates, operands.writers);
   wgmma_commit();
-  const auto output = [&](int i) { return fmaf(read[8 + i], factor_for(i, query_scale), mixed[8 + i]); };
+  const auto output = [&](int i) {
+    return fmaf(read[8 + i], factor_for(i, query_scale), mixed[8 + i]);
+  };
 #pragma unroll
   for (int i = 0; i < 4; ++i) outputs[i] = pack_bf16(output(2 * i), output(2 * i + 1));
   stmatrix_trans(operands.values, outputs);
@@ -154,7 +160,8 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   if constexpr (!ANY_DECAY) state.decay(decay);
 }
 
-// Writes the state to the snapshots that are due after `position` tokens of the row, and to `target`.
+// Writes the state to the snapshots that are due after `position` tokens of the row, and to
+// `target`.
 DEVICE void save_state(const Params& p, const Task& task, const State& state, int position,
                        Reals target) {
   // The piece before this one has taken the snapshots at their common boundary.
@@ -194,7 +201,8 @@ DEVICE void run_recurrence(const Params& p, Shared& shared) {
   for (int piece = 0; piece < (task.second ? 2 : 1); ++piece) {
     const int end = piece || !task.second ? task.end : task.second;
     const auto target = [&] {
-      return Reals{static_cast<Piece*>(task.target.data) + piece * p.heads, task.target.element_bytes};
+      return Reals{static_cast<Piece*>(task.target.data) + piece * p.heads,
+                   task.target.element_bytes};
     };
     State state;
     state.load(task);

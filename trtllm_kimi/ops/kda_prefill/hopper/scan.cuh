@@ -54,7 +54,8 @@ struct ScanTile {
 
   // The product is in bf16, like every read of the state. Its diagonal terms, which carry a slow
   // channel's memory, are then exchanged for exact ones.
-  DEVICE void advance(const u16 (&carried)[SCAN_ROWS][HEAD_SIZE + 8], const ScanShared::Buffer& piece) {
+  DEVICE void advance(const u16 (&carried)[SCAN_ROWS][HEAD_SIZE + 8],
+                      const ScanShared::Buffer& piece) {
     const int lane_row = lane_index() % 16, lane_column = lane_index() / 16 * 8;
     float sums[2][4] = {};
 #pragma unroll
@@ -79,7 +80,9 @@ struct ScanTile {
 DEVICE void run_scan(const Params& p, int head, int part) {
   ScanShared& shared = shared_storage<ScanShared>();
   const int first_row = part * SCAN_ROWS, warp = warp_index();
-  const auto rows_of = [&](int place) { return p.piece(place, head).state + first_row * HEAD_SIZE; };
+  const auto rows_of = [&](int place) {
+    return p.piece(place, head).state + first_row * HEAD_SIZE;
+  };
   const u32 mapped = __ballot_sync(ALL_LANES, lane_index() < p.places && p.is_mapped(lane_index()));
   u32 unrequested = mapped;
 #pragma unroll 1

@@ -45,7 +45,8 @@ DEVICE void invert(float (&within)[4], float (&across)[4]) {
   add_triple_product(across, {inverse.second, 0}, corner, {inverse.first, 0});
 }
 
-// Lane i brings token i's beta as stored. Past the chunk's end it is of no account: the key is zero.
+// Lane i brings token i's beta as stored. Past the chunk's end it is of no account: the key is
+// zero.
 DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Factors& factors) {
   const int lane = lane_index(), g = lane / 4, c = lane % 4;
   const auto inverse_norm = [&](float even, float odd) {
@@ -54,9 +55,10 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Fact
   if (c == column_owner(g)) {  // this lane holds the diagonal
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float(&keys)[4] = pairs.within[h], (&queries)[4] = pairs.query_squares[h];
+      const float (&keys)[4] = pairs.within[h], (&queries)[4] = pairs.query_squares[h];
       factors.key_scale[c][column_rank(8 * h + g)] = inverse_norm(keys[0], keys[1]);
-      factors.query_scale[c][column_rank(8 * h + g)] = p.scale * inverse_norm(queries[2], queries[3]);
+      factors.query_scale[c][column_rank(8 * h + g)] =
+          p.scale * inverse_norm(queries[2], queries[3]);
     }
   }
   float beta = __uint_as_float(p.beta.is_bf16() ? beta_bits << 16 : beta_bits);
@@ -104,14 +106,16 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Fact
   set_block(1, 1, within[2], within[3]);
   stmatrix(shared_address(factors.solve) + 16 * lane, solve);
 
-  const u32 met_across = pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]);
+  const u32 met_across =
+      pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]);
   const u32 meetings[4] = {pack_bf16(met[0], met[1]), met_across, 0, pack_bf16(met[2], met[3])};
   float left[4] = {}, right[4] = {};
-  const auto add_product = [&](const u32 (&part)[4]) {
+  const auto add_product = [&](const u32(&part)[4]) {
     mma<BF16>(left, meetings, movmatrix(part[0]), movmatrix(part[2]));
     mma<BF16>(right, meetings, 0, movmatrix(part[3]));
   };
   add_product(solve), add_product(remainder);
-  stmatrix(shared_address(factors.readout) + 16 * lane,
-           {pack_bf16(left[0], left[1]), 0, pack_bf16(left[2], left[3]), pack_bf16(right[2], right[3])});
+  stmatrix(
+      shared_address(factors.readout) + 16 * lane,
+      {pack_bf16(left[0], left[1]), 0, pack_bf16(left[2], left[3]), pack_bf16(right[2], right[3])});
 }

@@ -3,7 +3,7 @@
 #include "task.cuh"
 
 constexpr int STAGES = 12;
-constexpr int RECURRENCE_WARPS = 8;  // 16 rows of the state each
+constexpr int RECURRENCE_WARPS = 8;   // 16 rows of the state each
 constexpr int PREPARATION_WARPS = 8;  // one chunk at a time each
 
 // With bounded decay a chunk's factors span 2^-116 to 2^116. Holding the state at 2^-FRAME of its

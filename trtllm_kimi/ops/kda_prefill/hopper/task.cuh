@@ -90,7 +90,8 @@ struct CutRow {
   Span span;
   i64 slot;
 
-  DEVICE CutRow(const Params& p, int pair) : row(row_holding(p, 2 * pair * p.piece_tokens)), pieces() {
+  DEVICE CutRow(const Params& p, int pair)
+      : row(row_holding(p, 2 * pair * p.piece_tokens)), pieces() {
     if (row == p.rows) return;
     span = span_between(p, row, row + 1);
     slot = p.state_indices[row];
@@ -98,7 +99,8 @@ struct CutRow {
     if (first_place <= 2 * pair) pieces = count_pieces(p, span, slot);
   }
   DEVICE int begin(int piece) const {
-    return min(piece * ((span.length + CHUNK * pieces - 1) / (CHUNK * pieces)) * CHUNK, span.length);
+    return min(piece * ((span.length + CHUNK * pieces - 1) / (CHUNK * pieces)) * CHUNK,
+               span.length);
   }
 };
 
@@ -133,8 +135,9 @@ DEVICE Task second_pass_task(const Params& p, int place, int head) {
   if (piece < 2 || piece >= cut.pieces) return {IDLE};
   const Reals source = {p.piece(place, head).state, 4};
   const Reals target = piece == cut.pieces - 1 ? p.state(cut.slot, head) : Reals{};
-  return {OUTPUTS,     cut.row, head,   cut.span.origin, cut.begin(piece), cut.begin(piece + 1),
-          p.snapshots, source,  target, true};
+  return {
+      OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + 1), p.snapshots,
+      source,  target,  true};
 }
 
 // `index` is the block's rank among those of its head, not counting the scan's. By a whole warp.

@@ -27,7 +27,8 @@ DEVICE const float* fp32_gates(const Params& p) { return static_cast<float*>(p.g
 
 // By one lane.
 template <int FIRST, int LAST>
-DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor at, Mbarrier& landed) {
+DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor at,
+                          Mbarrier& landed) {
   landed.arrive_expecting((LAST - FIRST + 1) * 2 * TILE_PITCH);
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
@@ -48,7 +49,8 @@ DEVICE void load_fp32_gates(const Params& p, const Task& task, u32 tiles, Cursor
 #pragma unroll
   for (int i = 0; i < CHUNK; ++i)
     if (my_token(i / 2) < at.count())
-      gates[i / 2][i % 2] = __ldg(reinterpret_cast<const float4*>(from + i / 2 * 2 * p.g_pitch) + i % 2);
+      gates[i / 2][i % 2] =
+          __ldg(reinterpret_cast<const float4*>(from + i / 2 * 2 * p.g_pitch) + i % 2);
   const auto convert = [](float low, float high) {
     return pack_decays(low * (LOG2E * DECAY_UNIT), high * (LOG2E * DECAY_UNIT));
   };
@@ -104,6 +106,7 @@ DEVICE void store_outputs(const Params& p, const Task& task, u32 tiles, Cursor a
 
 // By the whole block.
 DEVICE void zero_outputs(const Params& p, int head, int begin, int end) {
-  for (int token = begin + threadIdx.x / 32 * 2; token + my_token(0) < end; token += blockDim.x / 16)
+  for (int token = begin + threadIdx.x / 32 * 2; token + my_token(0) < end;
+       token += blockDim.x / 16)
     *my_output(p, token, head) = uint4{};
 }
