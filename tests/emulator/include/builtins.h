@@ -9,30 +9,33 @@
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
 #define threadIdx (emu::self->index)
 #define blockIdx (emu::self->block->index)
 #define gridDim (emu::launch.grid)
 #define blockDim (uint3{emu::launch.threads, 1, 1})
 
-#define VECTORS(name, T)                                                   \
-  struct alignas(8) name##2 { T x, y; };                                   \
-  struct alignas(16) name##4 { T x, y, z, w; };                            \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }               \
+#define VECTORS(name, T)                                     \
+  struct alignas(8) name##2 { T x, y; };                     \
+  struct alignas(16) name##4 { T x, y, z, w; };              \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 VECTORS(float, float)
 VECTORS(int, int)
 VECTORS(uint, unsigned)
 #undef VECTORS
 
-template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
-template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }
+template <class A, class B>
+auto min(A a, B b) {
+  return a < b ? a : b;
+}
+template <class A, class B>
+auto max(A a, B b) {
+  return a > b ? a : b;
+}
 
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
-inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
@@ -50,22 +53,26 @@ T __ldg(const T* pointer) {
   if (size_t(pointer) % alignof(T)) emu::fail("misaligned global load");
   return *pointer;
 }
-template <class T> void __stwb(T* pointer, T value) { __ldg(pointer), *pointer = value; }
-template <class T> T __ldcg(const T* pointer) { return __ldg(pointer); }
-template <class T> T __ldcs(const T* pointer) { return __ldg(pointer); }
-template <class T> void __stcs(T* pointer, T value) { __ldg(pointer), *pointer = value; }
-
 template <class T>
-T atomicAdd(T* pointer, T amount) {
-  const T old = *pointer;
-  *pointer += amount;
-  return old;
+void __stwb(T* pointer, T value) {
+  __ldg(pointer), *pointer = value;
+}
+template <class T>
+T __ldcg(const T* pointer) {
+  return __ldg(pointer);
+}
+template <class T>
+T __ldcs(const T* pointer) {
+  return __ldg(pointer);
+}
+template <class T>
+void __stcs(T* pointer, T value) {
+  __ldg(pointer), *pointer = value;
 }
 
 inline void __threadfence() {}
-inline void __trap() { emu::fail("trap"); }
 inline void __syncthreads() {
-  emu::sync(emu::self->block->named[0], emu::launch.threads, "__syncthreads");
+  emu::sync(emu::self->block->barrier, emu::launch.threads, "__syncthreads");
 }
 inline void __syncwarp() {
   int nothing;
@@ -78,7 +85,10 @@ namespace emu {
 template <class T, class Pick>
 T exchange(const char* name, unsigned mask, T value, unsigned source, Pick pick) {
   if (mask != 0xffffffff) fail("only whole warps are emulated");
-  struct Operands { T value; unsigned source; } mine{value, source};
+  struct Operands {
+    T value;
+    unsigned source;
+  } mine{value, source};
   collective(name, mine, [&](auto lanes) {
     T values[32];
     for (int l = 0; l < 32; ++l) values[l] = lanes[l]->value;
@@ -101,7 +111,8 @@ T reduce(const char* name, unsigned mask, T value, Combine combine) {
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
   const unsigned from = (emu::lane() & -width) | (source & (width - 1));
-  return emu::exchange("shuffle", mask, value, from, [](const T* all, unsigned l) { return all[l]; });
+  return emu::exchange("shuffle", mask, value, from,
+                       [](const T* all, unsigned l) { return all[l]; });
 }
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int bits) {
@@ -110,10 +121,6 @@ T __shfl_xor_sync(unsigned mask, T value, int bits) {
 template <class T>
 T __shfl_up_sync(unsigned mask, T value, unsigned by, int width = 32) {
   return __shfl_sync(mask, value, emu::lane() - (emu::lane() % width >= by ? by : 0));
-}
-template <class T>
-T __shfl_down_sync(unsigned mask, T value, unsigned by, int width = 32) {
-  return __shfl_sync(mask, value, emu::lane() + (emu::lane() % width + by < width ? by : 0));
 }
 template <class T>
 T __reduce_add_sync(unsigned mask, T value) {

@@ -6,7 +6,8 @@ using EmulatedParams = decltype(params_of(EMULATED_KERNEL));
 
 extern "C" [[gnu::visibility("default")]] int params_bytes() { return sizeof(EmulatedParams); }
 
-extern "C" [[gnu::visibility("default")]] const char* emulate(const void* launch, const void* bytes) {
+extern "C" [[gnu::visibility("default")]] const char* emulate(const void* launch,
+                                                              const void* bytes) {
   static EmulatedParams params;
   memcpy((void*)&params, bytes, sizeof params);
   memcpy(&emu::launch, launch, sizeof emu::launch);

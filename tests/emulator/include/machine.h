@@ -71,7 +71,7 @@ struct Block {
   char* shared;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
-  Barrier named[16];
+  Barrier barrier;
 };
 
 struct Cluster {
@@ -102,7 +102,8 @@ inline char fault[4096];
 
 inline unsigned lane() { return self->index.x % 32; }
 
-inline char* shared_at(unsigned address, unsigned bytes, unsigned alignment, Block* block = nullptr) {
+inline char* shared_at(unsigned address, unsigned bytes, unsigned alignment,
+                       Block* block = nullptr) {
   if (address % alignment) fail("misaligned shared address %ld", address);
   if (address < SHARED_BASE || address - SHARED_BASE + bytes > launch.shared_bytes)
     fail("shared address %ld is out of range", address);
@@ -170,7 +171,8 @@ struct Seat {
     for (unsigned rank = 0; rank < launch.cluster; ++rank) {
       Block& block = cluster.blocks[rank];
       const size_t n = first_block + rank, width = launch.grid.x, height = launch.grid.y;
-      block.index = {unsigned(n % width), unsigned(n / width % height), unsigned(n / width / height)};
+      block.index = {unsigned(n % width), unsigned(n / width % height),
+                     unsigned(n / width / height)};
       block.rank = rank, block.running = launch.threads, block.cluster = &cluster;
       block.shared = (char*)memset(memory + rank * per_block, 0xff, shared);
       block.threads.resize(launch.threads), block.warps.resize(launch.threads / 32);
@@ -194,7 +196,8 @@ inline bool run_warps(Block& block) {
     for (bool moved = true; moved; any |= moved) {
       moved = false;
       for (unsigned l = 0; l < 32; ++l)
-        if (Thread& thread = lanes[down ? 31 - l : l]; thread.can_run()) resume(thread), moved = true;
+        if (Thread& thread = lanes[down ? 31 - l : l]; thread.can_run())
+          resume(thread), moved = true;
     }
   }
   return any;
@@ -226,7 +229,8 @@ inline const char* run_grid() {
   for (size_t admitted = 0;;) {
     bool busy = false, moved = false;
     for (Seat& seat : seats) {
-      if (!seat.cluster.running && admitted < blocks) seat.admit(admitted), admitted += launch.cluster;
+      if (!seat.cluster.running && admitted < blocks)
+        seat.admit(admitted), admitted += launch.cluster;
       if (!seat.cluster.running) continue;
       busy = true;
       for (Block& block : seat.cluster.blocks) moved |= run_warps(block);

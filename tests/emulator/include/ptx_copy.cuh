@@ -64,7 +64,10 @@ inline void check_global(const void* pointer, u32 bytes, u32 alignment) {
 }
 
 inline void move_matrices(u32* registers, int count, u32 row, bool transpose, bool store) {
-  struct Operands { u16* halves; u32 row; } mine{reinterpret_cast<u16*>(registers), row};
+  struct Operands {
+    u16* halves;
+    u32 row;
+  } mine{reinterpret_cast<u16*>(registers), row};
   collective(store ? "stmatrix" : "ldmatrix", mine, [=](auto lanes) {
     for (int m = 0; m < count; ++m)
       for (int r = 0; r < 8; ++r) {
@@ -88,7 +91,10 @@ void cp_async(u32 to, const void* from, bool valid = true) {
       [=] { valid ? memcpy(target, from, BYTES) : memset(target, 0, BYTES); });
 }
 inline void cp_async_commit() { emu::self->copies.commit(); }
-template <int PENDING> void cp_async_wait() { emu::self->copies.wait(PENDING); }
+template <int PENDING>
+void cp_async_wait() {
+  emu::self->copies.wait(PENDING);
+}
 
 inline void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
   emu::check_global(from, bytes, 16);
@@ -129,15 +135,27 @@ void tma_store(const TensorMap& map, const int (&c)[RANK], u32 from) {
 }
 
 inline void store_commit() { emu::self->stores.commit(); }
-template <int PENDING> void store_wait_read() { emu::self->stores.wait(PENDING); }
-template <int PENDING> void store_wait() { emu::self->stores.wait(PENDING); }
+template <int PENDING>
+void store_wait_read() {
+  emu::self->stores.wait(PENDING);
+}
+template <int PENDING>
+void store_wait() {
+  emu::self->stores.wait(PENDING);
+}
 
 template <int COUNT>
-void ldmatrix(u32 (&r)[COUNT], u32 row) { emu::move_matrices(r, COUNT, row, false, false); }
+void ldmatrix(u32 (&r)[COUNT], u32 row) {
+  emu::move_matrices(r, COUNT, row, false, false);
+}
 template <int COUNT>
-void ldmatrix_trans(u32 (&r)[COUNT], u32 row) { emu::move_matrices(r, COUNT, row, true, false); }
+void ldmatrix_trans(u32 (&r)[COUNT], u32 row) {
+  emu::move_matrices(r, COUNT, row, true, false);
+}
 template <int COUNT>
-void stmatrix(u32 row, const u32 (&r)[COUNT]) { emu::move_matrices((u32*)r, COUNT, row, false, true); }
+void stmatrix(u32 row, const u32 (&r)[COUNT]) {
+  emu::move_matrices((u32*)r, COUNT, row, false, true);
+}
 template <int COUNT>
 void stmatrix_trans(u32 row, const u32 (&r)[COUNT]) {
   emu::move_matrices((u32*)r, COUNT, row, true, true);

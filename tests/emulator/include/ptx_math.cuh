@@ -14,7 +14,9 @@ inline u32 to_bf16(float x) {
 // Moving a narrow float's fields into an fp32 and rebiasing by a product also handles subnormals.
 inline float from_f16(u16 bits) {
   const u32 field = bits & 0x7fff;
-  const float size = field > 0x7c00 ? NAN : field == 0x7c00 ? INFINITY : __uint_as_float(field << 13) * 0x1p112f;
+  const float size = field > 0x7c00    ? NAN
+                     : field == 0x7c00 ? INFINITY
+                                       : __uint_as_float(field << 13) * 0x1p112f;
   return bits >> 15 ? -size : size;
 }
 inline float from_e4m3(u8 bits) {
@@ -38,27 +40,16 @@ inline float fast_exp2(float x) { return emu::flush(exp2f(x)); }
 inline float fast_log2(float x) { return log2f(emu::flush(x)); }
 inline float fast_rcp(float x) { return emu::flush(1 / emu::flush(x)); }
 inline float fast_rsqrt(float x) { return 1 / sqrtf(emu::flush(x)); }
-inline float fast_tanh(float x) { return tanhf(x); }
 
-#define PAIRS(type, ones)                                                                     \
-  inline u32 pack_##type(float low, float high) {                                             \
-    return emu::to_##type(low) | emu::to_##type(high) << 16;                                  \
-  }                                                                                           \
-  inline u32 fma_##type(u32 a, u32 b, u32 c) {                                                \
-    const auto f = emu::from_##type;                                                          \
-    return pack_##type(fmaf(f(a), f(b), f(c)), fmaf(f(a >> 16), f(b >> 16), f(c >> 16)));     \
-  }                                                                                           \
-  inline u32 add_##type(u32 a, u32 b) { return fma_##type(a, ones, b); }                      \
-  inline u32 mul_##type(u32 a, u32 b) { return fma_##type(a, b, 0x80008000); }
-PAIRS(bf16, 0x3f803f80)
-PAIRS(f16, 0x3c003c00)
-#undef PAIRS
-
+inline u32 pack_bf16(float low, float high) { return emu::to_bf16(low) | emu::to_bf16(high) << 16; }
+inline u32 pack_f16(float low, float high) { return emu::to_f16(low) | emu::to_f16(high) << 16; }
+inline u32 mul_bf16(u32 a, u32 b) {
+  const auto f = emu::from_bf16;
+  return pack_bf16(f(a) * f(b), f(a >> 16) * f(b >> 16));
+}
 inline float2 unpack_f16(u32 pair) { return {emu::from_f16(pair), emu::from_f16(pair >> 16)}; }
 
 inline void e4m3_to_f16(u32 four, u32& low, u32& high) {
   low = pack_f16(emu::from_e4m3(four), emu::from_e4m3(four >> 8));
   high = pack_f16(emu::from_e4m3(four >> 16), emu::from_e4m3(four >> 24));
 }
-
-inline u32 to_tf32(float x) { return (__float_as_uint(x) + 0x1000) & 0xffffe000; }

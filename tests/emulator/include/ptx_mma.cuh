@@ -5,7 +5,7 @@ enum Major { K_MAJOR, MN_MAJOR };
 
 namespace emu {
 
-constexpr int element_bytes(Operand type) { return type == E4M3 ? 1 : type == TF32 ? 4 : 2; }
+constexpr int element_bytes(Operand type) { return type == E4M3 ? 1 : 2; }
 
 // The 32 bytes of K of one row of A, or of one column of B.
 struct Line {
@@ -15,8 +15,7 @@ struct Line {
     for (int k = 0; k < 32 / element_bytes(type); ++k)
       values[k] = type == E4M3   ? from_e4m3(bytes[k])
                   : type == BF16 ? from_bf16(((const u16*)bytes)[k])
-                  : type == F16  ? from_f16(((const u16*)bytes)[k])
-                                 : __uint_as_float(((const u32*)bytes)[k] & 0xffffe000);
+                                 : from_f16(((const u16*)bytes)[k]);
   }
 };
 
@@ -30,7 +29,8 @@ inline Line read_line(u64 descriptor, Major major, u32 index) {
     u32 offset;
     if (major == K_MAJOR && width) offset = index / 8 * stride + index % 8 * width + 16 * k;
     else if (major == K_MAJOR) offset = index / 8 * stride + index % 8 * 16 + k * leading;
-    else if (width) offset = across / width * leading + across % width + k / 8 * stride + k % 8 * width;
+    else if (width)
+      offset = across / width * leading + across % width + k / 8 * stride + k % 8 * width;
     else offset = across / 16 * stride + across % 16 + k / 8 * leading + k % 8 * 16;
     memcpy(line.bytes + k * piece, shared_at(swizzled(start + offset, width), piece, piece), piece);
   }

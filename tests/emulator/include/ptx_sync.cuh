@@ -24,10 +24,11 @@ struct alignas(8) Mbarrier {
   }
   void send_to(u32 rank, u32 to, float value) {
     emu::Block* block = &emu::self->block->cluster->blocks.at(rank);
-    emu::loads_in_flight.push_back([=, place = emu::shared_at(to, 4, 4, block), barrier = twin(block)] {
-      memcpy(place, &value, 4);
-      barrier->update(block, 0, -4);
-    });
+    emu::loads_in_flight.push_back(
+        [=, place = emu::shared_at(to, 4, 4, block), barrier = twin(block)] {
+          memcpy(place, &value, 4);
+          barrier->update(block, 0, -4);
+        });
   }
   bool has_ended(u32 parity) {
     if (parity > 1) emu::fail("parity %ld is neither 0 nor 1", parity);
@@ -64,14 +65,6 @@ struct alignas(8) Mbarrier {
 inline void fence_barrier_init() {}
 inline void fence_async_shared() {}
 
-inline void barrier_sync(u32 id, u32 threads) {
-  emu::sync(emu::self->block->named[id], threads, "a named barrier");
-}
-inline void barrier_arrive(u32 id, u32 threads) {
-  __syncwarp();
-  emu::arrive(emu::self->block->named[id], threads);
-}
-
 inline bool elect_one() { return __syncwarp(), emu::lane() == 0; }
 
 inline u32 cluster_rank() { return emu::self->block->rank; }
@@ -82,12 +75,15 @@ inline void cluster_arrive() {
 }
 inline void cluster_wait() {
   const u32& generation = emu::self->block->cluster->barrier.generation;
-  if (generation == emu::self->cluster_generation) emu::sleep_until_changed(&generation, "the cluster");
+  if (generation == emu::self->cluster_generation)
+    emu::sleep_until_changed(&generation, "the cluster");
 }
 inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
-template <int COUNT> void grow_registers() {}
-template <int COUNT> void shrink_registers() {}
+template <int COUNT>
+void grow_registers() {}
+template <int COUNT>
+void shrink_registers() {}
 
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}

@@ -19,7 +19,8 @@ KERNEL(32, 1) warp_matrices(PARAMS(Buffers) p) {
   ldmatrix_trans(b, base + 512 + lane % 16 * 16);
   stmatrix_trans(base + 768 + (lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16, a);
   fence_async_shared();
-  if (__syncwarp(); elect_one()) bulk_store(p.out, base + 768, 512), store_commit(), store_wait<0>();
+  if (__syncwarp(); elect_one())
+    bulk_store(p.out, base + 768, 512), store_commit(), store_wait<0>();
   float d[4] = {};
   mma<BF16>(d, a, b[0], b[1]);
   for (int i = 0; i < 4; ++i) {

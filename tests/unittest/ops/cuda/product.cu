@@ -4,7 +4,7 @@
 
 constexpr Operand TYPE = Operand(OPERAND);
 constexpr int WIDTH = WIDTH_BYTES, N = COLUMNS;
-constexpr int BYTES = TYPE == E4M3 ? 1 : TYPE == TF32 ? 4 : 2;
+constexpr int BYTES = TYPE == E4M3 ? 1 : 2;
 constexpr int K = 128 / BYTES, PANEL = WIDTH ? WIDTH : 16;
 
 struct Params {
@@ -28,7 +28,8 @@ DEVICE void load(u8* tile, const TensorMap& map, int lines, Mbarrier& landed) {
 template <bool TRANSPOSED>
 DEVICE u64 describe(const u8* tile, int lines, int step) {
   const u32 base = shared_address(tile), at = 32 * step;
-  if (TRANSPOSED && WIDTH) return matrix_descriptor<WIDTH>(base + step * 16 * PANEL, 8 * PANEL, K * PANEL);
+  if (TRANSPOSED && WIDTH)
+    return matrix_descriptor<WIDTH>(base + step * 16 * PANEL, 8 * PANEL, K * PANEL);
   if (TRANSPOSED) return matrix_descriptor<0>(base + step * 16 * PANEL, K * PANEL, 8 * PANEL);
   const u64 first = matrix_descriptor<WIDTH>(base, 8 * PANEL, lines * PANEL);
   return advance(first, at / PANEL * lines * PANEL + at % PANEL);
@@ -53,7 +54,8 @@ KERNEL(128, 1) product(PARAMS(Params) p) {
     if constexpr (A_IN_REGISTERS) {
       const int row = 16 * warp + lane % 16, at = 32 * step + lane / 16 * 16;
       u32 a[4];
-      ldmatrix(a, shared_address(shared.a) + swizzle<PANEL>((at / PANEL * 64 + row) * PANEL + at % PANEL));
+      ldmatrix(a, shared_address(shared.a) +
+                      swizzle<PANEL>((at / PANEL * 64 + row) * PANEL + at % PANEL));
       wgmma_fence();
       wgmma_rs<TYPE, Major(TRANSPOSE_B)>(d, a, b, step > 0);
     } else {

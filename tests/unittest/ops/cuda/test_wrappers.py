@@ -9,7 +9,7 @@ from tests.emulator import EmulationError, emulate_hopper
 from trtllm_kimi.ops.cuda import Kernel, tensor_map
 
 HERE = Path(__file__).parent
-OPERANDS = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float32]
+OPERANDS = [torch.bfloat16, torch.float16, torch.float8_e4m3fn]
 ONE_BLOCK = (1, 1, 1)
 
 
@@ -33,7 +33,6 @@ def run_probe(name, threads, words, out_words, device):
         (torch.float8_e4m3fn, 64, 64, "registers", "k"),
         (torch.bfloat16, 32, 32, "k", "mn"),
         (torch.bfloat16, 16, 0, "mn", "k"),
-        (torch.float32, 24, 128, "k", "k"),
     ],
 )
 def test_wgmma_layouts(hopper_device, dtype, columns, width, a_layout, b_layout):

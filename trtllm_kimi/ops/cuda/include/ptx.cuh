@@ -17,7 +17,7 @@ using i64 = long long;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 // The operand type of a matrix instruction. Accumulators are always fp32.
-enum Operand { BF16, F16, E4M3, TF32 };
+enum Operand { BF16, F16, E4M3 };
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

@@ -1,4 +1,4 @@
-// Conversions, packed arithmetic and approximate functions. A pair's first value is its low half.
+// Conversions and approximate functions. A pair's first value is its low half.
 #pragma once
 
 #define UNARY(name, instruction)                     \
@@ -11,33 +11,25 @@ UNARY(fast_exp2, "ex2.approx.ftz.f32")
 UNARY(fast_log2, "lg2.approx.ftz.f32")
 UNARY(fast_rcp, "rcp.approx.ftz.f32")
 UNARY(fast_rsqrt, "rsqrt.approx.ftz.f32")
-UNARY(fast_tanh, "tanh.approx.f32")  // good to 2^-11 only
 #undef UNARY
 
-#define PAIRS(type, ptx)                                                          \
-  DEVICE u32 pack_##type(float low, float high) {                                 \
-    u32 d;                                                                        \
-    asm("cvt.rn." ptx ".f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));        \
-    return d;                                                                     \
-  }                                                                               \
-  DEVICE u32 add_##type(u32 a, u32 b) {                                           \
-    u32 d;                                                                        \
-    asm("add.rn." ptx " %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));                 \
-    return d;                                                                     \
-  }                                                                               \
-  DEVICE u32 mul_##type(u32 a, u32 b) {                                           \
-    u32 d;                                                                        \
-    asm("mul.rn." ptx " %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));                 \
-    return d;                                                                     \
-  }                                                                               \
-  DEVICE u32 fma_##type(u32 a, u32 b, u32 c) {                                    \
-    u32 d;                                                                        \
-    asm("fma.rn." ptx " %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));     \
-    return d;                                                                     \
-  }
-PAIRS(bf16, "bf16x2")
-PAIRS(f16, "f16x2")
-#undef PAIRS
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 d;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+DEVICE u32 pack_f16(float low, float high) {
+  u32 d;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+DEVICE u32 mul_bf16(u32 a, u32 b) {
+  u32 d;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
+  return d;
+}
 
 DEVICE float2 unpack_f16(u32 pair) {
   float2 d;
@@ -52,11 +44,4 @@ DEVICE void e4m3_to_f16(u32 four, u32& low, u32& high) {
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
       : "=r"(low), "=r"(high)
       : "r"(four));
-}
-
-// Rounds to nearest. The matrix units would truncate.
-DEVICE u32 to_tf32(float x) {
-  u32 d;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(d) : "f"(x));
-  return d;
 }

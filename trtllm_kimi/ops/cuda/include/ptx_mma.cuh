@@ -4,7 +4,7 @@
 //   A operand   a[2j + h]        row g + 8h, the 4 bytes of K at 16j + 4c
 //   B operand   b[j] (mma only)  column g,   the 4 bytes of K at 16j + 4c
 //
-// An instruction covers 32 bytes of K: 16 values of BF16 or F16, 32 of E4M3, 8 of TF32.
+// An instruction covers 32 bytes of K: 16 values of BF16 or F16, 32 of E4M3.
 #pragma once
 
 // d[16, 8] += a[16, K] b[K, 8], by one warp.
@@ -17,7 +17,6 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(T != E4M3);
   if constexpr (T == BF16) MMA("k16.row.col.f32.bf16.bf16");
   if constexpr (T == F16) MMA("k16.row.col.f32.f16.f16");
-  if constexpr (T == TF32) MMA("k8.row.col.f32.tf32.tf32");
 #undef MMA
 }
 
@@ -28,11 +27,11 @@ enum Major { K_MAJOR, MN_MAJOR };
 template <Operand T> constexpr char WGMMA_KIND[] = "k16.f32.bf16.bf16";
 template <> constexpr char WGMMA_KIND<F16>[] = "k16.f32.f16.f16";
 template <> constexpr char WGMMA_KIND<E4M3>[] = "k32.f32.e4m3.e4m3";
-template <> constexpr char WGMMA_KIND<TF32>[] = "k8.f32.tf32.tf32";
-template <bool TAKEN, Major M> constexpr char WGMMA_FLAG[] = {TAKEN ? ',' : ' ', TAKEN ? '0' + M : ' ', 0};
+template <bool TAKEN, Major M>
+constexpr char WGMMA_FLAG[] = {TAKEN ? ',' : ' ', TAKEN ? '0' + M : ' ', 0};
 
-// d[64, N] = a[64, K] b[K, N] + (accumulate ? d : 0), by a warpgroup whose warp w holds rows 16w on.
-// N is twice the length of d. `b` is a descriptor; `a` is one too, or registers.
+// d[64, N] = a[64, K] b[K, N] + (accumulate ? d : 0), by a warpgroup whose warp w holds rows
+// 16w on. N is twice the length of d. `b` is a descriptor; `a` is one too, or registers.
 #define WGMMA(N, i0, i1, i2, i3, i4, i5, i6, i7)                                                   \
   template <Operand T, Major A = K_MAJOR, Major B = K_MAJOR>                                       \
   DEVICE void wgmma_ss(float (&d)[N / 2], u64 a, u64 b, bool accumulate = true) {                  \

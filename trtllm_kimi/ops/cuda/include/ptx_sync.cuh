@@ -33,7 +33,7 @@ struct Mbarrier {
                  " mbarrier.arrive.shared::cluster.b64 _, [a];}"
                  ::"r"(shared_address(this)), "r"(rank) : "memory");
   }
-  // Writes a word at address `to` of block `rank`, and counts its bytes on this barrier's twin there.
+  // Writes a word at address `to` of block `rank`, and counts its bytes on this barrier there.
   DEVICE void send_to(u32 rank, u32 to, float value) {
     asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2;"
                  " mapa.shared::cluster.u32 b, %1, %2;"
@@ -62,14 +62,6 @@ DEVICE void fence_barrier_init() {
 
 // Orders this thread's ordinary shared-memory accesses before those of wgmma and the copy engine.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// Named barriers 1 to 15; `threads` counts those that arrive and those that sync.
-DEVICE void barrier_sync(u32 id, u32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-DEVICE void barrier_arrive(u32 id, u32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
 
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
