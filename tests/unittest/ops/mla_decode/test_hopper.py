@@ -45,6 +45,7 @@ def assert_matches_reference(case, bmm1_scale=SOFTMAX_SCALE, bmm2_scale=0.5):
         pytest.param(FP8, [260, 2], 4, 4, 64, id="a piece hidden from early queries"),
         pytest.param(FP8, [70, 500], 12, 8, 16, id="a pair of blocks"),
         pytest.param(FP8, [130, 65], 85, 2, 128, id="two items a request"),
+        pytest.param(FP8, [300], 60, 1, 64, id="the widest block"),
         pytest.param(BF16, [1, 450, 0, 33], 12, 1, 16, id="bf16"),
         pytest.param(BF16, [200, 31], 45, 2, 64, id="bf16 pair of blocks"),
     ],

@@ -18,7 +18,7 @@ _MAX_WORKERS = 160
 _SHARED_BYTES = 227 << 10
 _SLOT_ALIGNMENT = 128
 # More than half of an SM's, so that the merge's blocks spread over all SMs and do not crowd onto
-# the first to fall idle. That saves up to 13% of a ragged call.
+# the first to fall idle. That matters most for ragged batches.
 _MERGE_SHARED_BYTES = 120 << 10
 
 
@@ -114,10 +114,8 @@ def run(call: MlaDecodeCall) -> None:
 @functools.cache
 def _worker_count(variant: Variant, device: torch.device) -> int:
     attend, _ = kernels(variant)
-    return (
-        min(attend.resident_blocks(device), multiprocessor_count(device), _MAX_WORKERS)
-        // variant.cluster
-    )
+    blocks = min(attend.resident_blocks(device), multiprocessor_count(device), _MAX_WORKERS)
+    return blocks // variant.cluster
 
 
 def _scale_fields(scale: float | torch.Tensor) -> tuple[int, float]:

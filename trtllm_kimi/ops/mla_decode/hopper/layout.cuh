@@ -51,7 +51,8 @@ struct Partial {
   float4 halves[2];
 
   DEVICE void pack(const Vector& v) {
-    halves[0] = make_float4(v[0], v[1], v[2], v[3]), halves[1] = make_float4(v[4], v[5], v[6], v[7]);
+    halves[0] = make_float4(v[0], v[1], v[2], v[3]),
+    halves[1] = make_float4(v[4], v[5], v[6], v[7]);
   }
   DEVICE float2 pair(int i) const {
     const float4 half = halves[i / 2];
@@ -99,7 +100,9 @@ struct Call {
   DEVICE int first_row_of(int item) const {
     return (item - request_of(item) * items_per_request) * WORKER_ROWS;
   }
-  DEVICE int rows_of(int item) const { return min(WORKER_ROWS, queries * heads - first_row_of(item)); }
+  DEVICE int rows_of(int item) const {
+    return min(WORKER_ROWS, queries * heads - first_row_of(item));
+  }
   DEVICE int length_of(int item) const { return min(max(seq_lens[request_of(item)], 0), capacity); }
 
   DEVICE u32* output_of(int item) const {

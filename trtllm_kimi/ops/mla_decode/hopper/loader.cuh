@@ -24,7 +24,8 @@ struct Loader {
 
   // A tile takes one box for each page that it touches. The lanes look up 32 boxes' pages at once.
   DEVICE void load(const Piece& piece) {
-    const int box_shift = min(call.page_shift, 31 - __clz(OWN_TOKENS)), boxes = OWN_TOKENS >> box_shift;
+    const int box_shift = min(call.page_shift, 31 - __clz(OWN_TOKENS)),
+              boxes = OWN_TOKENS >> box_shift;
     const int* table = call.block_table + call.request_of(piece.item) * call.table_stride;
     const auto token_of = [&](int tile, int box) {
       return tile * TILE + cluster_rank() * OWN_TOKENS + (box << box_shift);

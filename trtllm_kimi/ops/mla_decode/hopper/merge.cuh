@@ -1,6 +1,6 @@
 // Merges the pieces of cut items. The workers that made an item's n pieces are matched by as many
-// here, and each produces one n-th of its output. So each reads one slot's worth of partial results,
-// however uneven the lengths are.
+// here, and each produces one n-th of its output. So each reads one slot's worth of partial
+// results, however uneven the lengths are.
 #pragma once
 
 #include "schedule.cuh"
@@ -20,7 +20,8 @@ struct Merge {
   const Cut cut;
   int begin = 0, count = 0, pitch, first_row, rows;  // of the item's vectors and rows
 
-  DEVICE Merge(const Call& call, MergeShared& shared, Cut cut) : call(call), shared(shared), cut(cut) {
+  DEVICE Merge(const Call& call, MergeShared& shared, Cut cut)
+      : call(call), shared(shared), cut(cut) {
     if (!cut.exists()) return;
     const int vectors = call.rows_of(cut.item) * ROW_VECTORS;
     const int quota = 2 * ceil_div(vectors, 2 * CLUSTER * cut.pieces);  // whole 32-byte sectors
@@ -50,7 +51,8 @@ struct Merge {
   DEVICE void fetch() {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < rows * cut.pieces; i += MERGE_THREADS)
-      cp_async<4>(shared_address(shared.weights + i), slot(i % cut.pieces).log_sums + first_row + i / cut.pieces);
+      cp_async<4>(shared_address(shared.weights + i),
+                  slot(i % cut.pieces).log_sums + first_row + i / cut.pieces);
     cp_async_commit();
     constexpr int WORDS = sizeof(Partial) / 16;
     const int words = count * WORDS, shift = min(ceil_log2(words), ceil_log2(MERGE_THREADS));
@@ -59,7 +61,8 @@ struct Merge {
       const uint4* from = reinterpret_cast<const uint4*>(slot(piece).partials + begin);
       const u32 to = shared_address(shared.partials + piece * pitch);
 #pragma unroll 1
-      for (int i = threadIdx.x & ((1 << shift) - 1); i < words; i += MERGE_THREADS) cp_async<16>(to + 16 * i, from + i);
+      for (int i = threadIdx.x & ((1 << shift) - 1); i < words; i += MERGE_THREADS)
+        cp_async<16>(to + 16 * i, from + i);
     }
     cp_async_commit();
   }
@@ -83,14 +86,17 @@ struct Merge {
       if (32 * i + lane < cut.pieces) weights[32 * i + lane] = own[i] * factor;
   }
 
-  // Where there are few vectors, several lanes share each one's pieces; a warp takes `width` vectors.
+  // Where there are few vectors, several lanes share each one's pieces; a warp takes `width`
+  // vectors.
   DEVICE void add() {
     constexpr int WARPS = MERGE_THREADS / 32;
-    const int shift = max(5 - ceil_log2(ceil_div(cut.pieces, 8)), 0), width = 1 << shift, lane = lane_index();
+    const int shift = max(5 - ceil_log2(ceil_div(cut.pieces, 8)), 0), width = 1 << shift,
+              lane = lane_index();
     u32* output = call.output_of(cut.item);
 #pragma unroll 1
     for (int base = warp_index() * width; base < count; base += WARPS * width) {
-      const u32 local = min(base + (lane & (width - 1)), count - 1), row = (begin + local) / ROW_VECTORS;
+      const u32 local = min(base + (lane & (width - 1)), count - 1),
+                row = (begin + local) / ROW_VECTORS;
       const float* weights = shared.weights + (row - first_row) * cut.pieces;
       Vector sum = {};
 #pragma unroll 2
@@ -106,7 +112,8 @@ struct Merge {
       for (int bit = width; bit < 32; bit *= 2)
 #pragma unroll
         for (float& value : sum) value += __shfl_xor_sync(ALL_LANES, value, bit);
-      if (lane < width && base + lane < count) store_output(output, row, (begin + local) % ROW_VECTORS, sum);
+      if (lane < width && base + lane < count)
+        store_output(output, row, (begin + local) % ROW_VECTORS, sum);
     }
   }
 };

@@ -22,7 +22,8 @@ struct Softmax {
   const int warp, lane = lane_index();
   const float scale = call.bmm1.get() * LOG2_E, out_scale = call.bmm2.get();
   // This lane's line in a store of 16 rows by 16 weights.
-  const u32 lane_offset = kept(swizzle<WEIGHT_WIDTH>((16 * warp + lane % 16) * WEIGHT_WIDTH + lane / 16 * 16));
+  const u32 lane_offset =
+      kept(swizzle<WEIGHT_WIDTH>((16 * warp + lane % 16) * WEIGHT_WIDTH + lane / 16 * 16));
   Ring ring;
   u32 q[QUERY_STEPS][4];
   float reference[2], sum[2];
@@ -42,7 +43,6 @@ struct Softmax {
   DEVICE void weigh(const Piece& piece) {
     take_queries();
     reference[0] = reference[1] = NO_SCORE, sum[0] = sum[1] = 0;
-    const int unmasked_end = (piece.length - call.queries + 1) / TILE;
     u32 held = 0;  // the stage that is weighed but not handed over
     bool is_next_filled = false;
     for (int tile = piece.begin; tile < piece.end; ++tile) {
@@ -61,29 +61,32 @@ struct Softmax {
       store_rescales(held, {1, 1}, false);
       wgmma_wait<0>();
       pin(scores);
-
-      if (!has_rows()) continue;
-      // Most tiles need neither a mask nor a new reference, and the weights' sums tell if one does.
-      float sums[2];
-      bool is_done = false;
-      if (tile > piece.begin && tile < unmasked_end) {
-        store_weights(scores, scale, held, sums);
-        is_done = !__any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > CEILING);
-      }
-      if (!is_done) {
-#pragma unroll
-        for (float& score : scores) score = __fmul_rn(score, scale);
-        if (tile >= unmasked_end) mask(scores, piece.item, piece.length - tile * TILE);
-        move_reference(scores, held);
-        store_weights(scores, 1, held, sums);
-      }
-      sum[0] += sums[0], sum[1] += sums[1];
-      fence_async_shared();
-      __syncwarp();
+      if (has_rows()) weigh_tile(scores, piece, tile, held);
     }
     if (has_rows()) store_normalisers(piece, held);
     __syncwarp();
     hand_over(held);
+  }
+
+  // Most tiles need neither a mask nor a new reference, and the weights' sums tell if one does.
+  DEVICE void weigh_tile(float (&scores)[TILE / 2], const Piece& piece, int tile, u32 stage) {
+    const int unmasked_end = (piece.length - call.queries + 1) / TILE;
+    float sums[2];
+    bool is_done = false;
+    if (tile > piece.begin && tile < unmasked_end) {
+      store_weights(scores, scale, stage, sums);
+      is_done = !__any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > CEILING);
+    }
+    if (!is_done) {
+#pragma unroll
+      for (float& score : scores) score = __fmul_rn(score, scale);
+      if (tile >= unmasked_end) mask(scores, piece.item, piece.length - tile * TILE);
+      move_reference(scores, stage);
+      store_weights(scores, 1, stage, sums);
+    }
+    sum[0] += sums[0], sum[1] += sums[1];
+    fence_async_shared();  // the value warps' wgmmas read the weights
+    __syncwarp();
   }
 
   DEVICE void take_queries() {
@@ -99,7 +102,8 @@ struct Softmax {
     for (int step = 0; step < QUERY_STEPS; ++step) {
       const u32 chunk = 32 * step / CHUNK_WIDTH * QUERY_ROWS * CHUNK_WIDTH;
       q[step][0] = q[step][1] = q[step][2] = q[step][3] = 0;
-      if (has_rows()) ldmatrix(q[step], tile + chunk + swizzle<CHUNK_WIDTH>(line + 32 * step % CHUNK_WIDTH));
+      if (has_rows())
+        ldmatrix(q[step], tile + chunk + swizzle<CHUNK_WIDTH>(line + 32 * step % CHUNK_WIDTH));
     }
     fence_async_shared();
     __syncwarp();
@@ -108,7 +112,8 @@ struct Softmax {
   }
 
   DEVICE void multiply(float (&scores)[TILE / 2], int first_step, int end_step) {
-    const u64 keys = matrix_descriptor<CHUNK_WIDTH>(shared_address(shared.tiles[ring.stage]), GROUP_BYTES);
+    const u64 keys =
+        matrix_descriptor<CHUNK_WIDTH>(shared_address(shared.tiles[ring.stage]), GROUP_BYTES);
     wgmma_fence();
 #pragma unroll
     for (int step = first_step; step < end_step; ++step) {
@@ -150,7 +155,8 @@ struct Softmax {
   }
 
   // Also sums this thread's weights by row.
-  DEVICE void store_weights(const float (&scores)[TILE / 2], float factor, u32 stage, float (&sums)[2]) {
+  DEVICE void store_weights(const float (&scores)[TILE / 2], float factor, u32 stage,
+                            float (&sums)[2]) {
     const u32 weights = shared_address(shared.weights[stage]);
     u32 packed[4];
 #pragma unroll
@@ -173,7 +179,8 @@ struct Softmax {
       if (lane % 4) continue;
       shared.normalisers[stage][row(half)] = normaliser(total, gain);
       if (piece.is_whole()) continue;
-      piece.slot(call).log_sums[cluster_rank() * ROWS + row(half)] = reference[half] + fast_log2(total);
+      piece.slot(call).log_sums[cluster_rank() * ROWS + row(half)] =
+          reference[half] + fast_log2(total);
     }
   }
 };

@@ -17,7 +17,7 @@ struct Values {
   const int chunk, lane = lane_index();
   // This lane's line in a load of two groups of tokens by 32 bytes.
   const u32 lane_offset = kept(lane / 16 * GROUP_BYTES + chunk * CHUNK_BYTES +
-                          swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16));
+                               swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16));
   Ring ring;
   float out[SLICES][ROWS / 2];
   u32 operands[OPERANDS][4], bytes[2][4];
@@ -72,17 +72,19 @@ struct Values {
 
   // Reads 32 bytes of 16 tokens, transposed, from the start of a product's slice.
   DEVICE void read(u32 (&words)[4], int product) const {
-    const u32 groups = shared_address(shared.tiles[ring.stage]) + product / SLICES * 2 * GROUP_BYTES;
+    const u32 groups =
+        shared_address(shared.tiles[ring.stage]) + product / SLICES * 2 * GROUP_BYTES;
     ldmatrix_trans(words, groups + (lane_offset ^ product % SLICES * (CHUNK_WIDTH / SLICES)));
   }
 
   // In E4M3 a read serves two products, and is made one turn ahead. It moves values in pairs, so an
   // operand's rows g and g + 8 stand for values 2g and 2g + 1.
   DEVICE void make_operand(int product) {
-    u32 (&a)[4] = operands[product % OPERANDS];
+    u32(&a)[4] = operands[product % OPERANDS];
     if constexpr (FP8) {
       if (product == 0) read(bytes[0], 0);
-      if (product % 2 == 0 && product + 2 < PRODUCTS) read(bytes[(product / 2 + 1) % 2], product + 2);
+      if (product % 2 == 0 && product + 2 < PRODUCTS)
+        read(bytes[(product / 2 + 1) % 2], product + 2);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 word = bytes[product / 2 % 2][2 * half + product % 2];
@@ -108,6 +110,7 @@ struct Values {
 #pragma unroll
     for (int product = 0; product < OPERANDS; ++product) make_operand(product);
     await_weights_after_operands();
+    // The shift drops the bytes of softmax warps that have no rows.
     if (shared.must_rescale[ring.stage] << (32 - ROWS / 2)) scale_rows(shared.rescales[ring.stage]);
 #pragma unroll
     for (auto& slice : out) pin(slice);
@@ -116,7 +119,8 @@ struct Values {
       wgmma_fence();
 #pragma unroll
       for (int i = first; i < first + BATCH; ++i)
-        wgmma_rs<WEIGHT_TYPE>(out[i % SLICES], operands[i % OPERANDS], advance(weights, i / SLICES * 32));
+        wgmma_rs<WEIGHT_TYPE>(out[i % SLICES], operands[i % OPERANDS],
+                              advance(weights, i / SLICES * 32));
       wgmma_commit();
       const int refill = first - LAG * BATCH + OPERANDS;
       if (refill < OPERANDS || refill >= PRODUCTS) continue;
@@ -159,7 +163,8 @@ struct Values {
       for_each_row([&](int row, const Vector& v) { store_output(output, row, vector, v); });
     } else {
       Slot& slot = piece.slot(call);
-      for_each_row([&](int row, const Vector& v) { slot.partials[row * ROW_VECTORS + vector].pack(v); });
+      for_each_row(
+          [&](int row, const Vector& v) { slot.partials[row * ROW_VECTORS + vector].pack(v); });
     }
   }
 };
