@@ -115,7 +115,7 @@ KERNEL(SIZE, BLOCKS) kda_step(PARAMS(Step) p) {
   __syncthreads();
   if (VERIFY && at.accepted) shared.records_landed.wait(0);
   // Past this barrier every block has read the old windows and records, and can receive outputs.
-  if ((CONV || NORM || VERIFY) && p.parts_log2 + p.group_log2) cluster_arrive(), cluster_wait();
+  if (p.parts_log2 + p.group_log2) cluster_arrive(), cluster_wait();
   preamble.store(p, at, shared);
 
 #pragma unroll 1

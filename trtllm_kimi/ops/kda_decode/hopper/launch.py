@@ -20,9 +20,8 @@ _BF16, _FP32 = torch.bfloat16, torch.float32
 
 # State rows a thread, blocks an SM, and passes prefetched into L2. Decode wants many blocks in
 # flight. Verify is bound by shared memory, whose reads a thread's rows share.
-_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6, "AHEAD": 2, "X_LOAD": 1, "X_STORE": 1}
-_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3, "AHEAD": 1, "X_LOAD": 1, "X_STORE": 1}
-EXPERIMENT: dict[str, int] = {}
+_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6, "AHEAD": 2}
+_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3, "AHEAD": 1}
 
 # `DraftRecords.steps`, `DraftRecords.conv_inputs` and the accepted counts; None for decode.
 Drafts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor] | None
@@ -50,11 +49,9 @@ def kernels(variant: Variant) -> tuple[Kernel, ...]:
         "BF16_POOL": variant.bf16_pool,
         "SHARED_BYTES": shared_bytes,
         **tuning,
-        **{k: v for k, v in EXPERIMENT.items() if k != "PARTS"},
     }
-    clustered = variant.conv or variant.norm or variant.capacity
     splits = [parts for parts in (1, 2, 4) if parts * 16 * defines["THREAD_ROWS"] <= _SIZE]
-    clusters = [variant.group * parts if clustered else 1 for parts in splits]
+    clusters = [variant.group * parts for parts in splits]
     return tuple(
         Kernel(_SOURCE, "kda_step", _STEP, _SIZE, shared_bytes, defines, cluster, overlap=True)
         for cluster in clusters
@@ -100,7 +97,7 @@ def run(call: StepCall, drafts: Drafts = None) -> None:
     vectors = (inputs.A_log, inputs.dt_bias, call.norm_weight, call.conv_weight, slots, accepted)
     variant = _variant(call, drafts)
     choices = kernels(variant)
-    parts_log2 = min(_parts_log2(batch * heads, device), len(choices) - 1)
+    parts_log2 = min(_parts_log2(batch * heads, variant, device), len(choices) - 1)
     choices[parts_log2].launch(
         device,
         (heads << parts_log2, batch, 1),
@@ -124,11 +121,14 @@ def run(call: StepCall, drafts: Drafts = None) -> None:
     )
 
 
-def _parts_log2(heads: int, device: torch.device) -> int:
-    """Halves beat whole heads at every size. Quarters pay only while SMs would otherwise idle."""
-    if "PARTS" in EXPERIMENT:
-        return EXPERIMENT["PARTS"]
-    return 2 if 2 * heads <= multiprocessor_count(device) else 1
+def _parts_log2(heads: int, variant: Variant, device: torch.device) -> int:
+    """Each part repeats the preamble, so cut only as finely as it pays."""
+    multiprocessors = multiprocessor_count(device)
+    if variant.capacity:
+        # Verify's preamble is long: halves gain 12% while they fit in one wave, then lose 5%.
+        return int(2 * heads <= _VERIFY["BLOCKS"] * multiprocessors)
+    # Halves never measured slower than whole heads. Quarters pay while SMs would otherwise idle.
+    return 2 if 2 * heads <= multiprocessors else 1
 
 
 def _variant(call: StepCall, drafts: Drafts) -> Variant:

@@ -3,6 +3,7 @@
 //   CONV, NORM   the optional stages
 //   CAPACITY     the tokens that a slot's records hold; 0 builds decode, which has no records
 //   BF16_POOL    the state pool's type
+//   THREAD_ROWS, BLOCKS, AHEAD   the tuning, explained in launch.py
 #pragma once
 
 #include <ptx.cuh>

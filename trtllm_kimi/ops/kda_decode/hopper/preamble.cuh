@@ -6,7 +6,7 @@
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
 DEVICE float sigmoid(float x) { return fast_rcp(1.f + fast_exp(-x)); }
 
-// The two series keep a slow channel's decay exact to the last place: it compounds over every token.
+// The two series keep a slow channel's decay exact to the last place: errors in it compound.
 DEVICE float softplus(float x) {
   const float e = fast_exp(-fabsf(x));
   const float series = e * (1.f - e * (0.5f - e * (1.f / 3.f - e * 0.25f)));
@@ -50,7 +50,8 @@ struct Channel {
   DEVICE void store(const Step& p, const Place& at, u16* windows, u16* inputs) const {
     if (!VERIFY || at.accepted) {
 #pragma unroll
-      for (int age = 0; age < HISTORY; ++age) windows[index * HISTORY + age] = history[age + !VERIFY];
+      for (int age = 0; age < HISTORY; ++age)
+        windows[index * HISTORY + age] = history[age + !VERIFY];
     }
 #pragma unroll
     for (int t = 0; t < CAPACITY; ++t)

@@ -20,7 +20,7 @@ DEVICE float4 widen(uint2 x) {
   const float2 low = unpack_bf16(x.x), high = unpack_bf16(x.y);
   return make_float4(low.x, low.y, high.x, high.y);
 }
-DEVICE void store_quad(float4* to, float4 x) { if (X_STORE) __stcs(to, x); else *to = x; }
+DEVICE void store_quad(float4* to, float4 x) { __stcs(to, x); }
 DEVICE void store_quad(uint2* to, float4 x) {
   __stcs(to, make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)));
 }
@@ -38,7 +38,7 @@ struct StoredTile {
 #pragma unroll
     for (int r = 0; r < THREAD_ROWS; ++r)
 #pragma unroll
-      for (int i = 0; i < QUADS; ++i) quads[r][i] = X_LOAD ? __ldcs(from + (r * QUADS + i) * ROW_LANES) : __ldcg(from + (r * QUADS + i) * ROW_LANES);
+      for (int i = 0; i < QUADS; ++i) quads[r][i] = __ldcs(from + (r * QUADS + i) * ROW_LANES);
   }
 };
 
