@@ -27,6 +27,7 @@ def portable_config(
     Each warp takes 16 rows of a tile; further warps would repeat its work. On an H200, chunks of
     32 tokens were 5 to 28% faster than chunks of 64, and 3 stages faster than 2 or 5.
     """
+    # Whole rows are fastest until they spill: at 256, blocks of 64 beat 128 by 1.3x.
     block_k, block_v = 64 if key_size == 256 else key_size, min(64, value_size)
     if triton.knobs.runtime.interpret:
         # The interpreter's time goes by the number of tiles, not by their size.
@@ -40,6 +41,6 @@ def portable_config(
         pipelined = 64 <= key_size <= 128 and block_v == 64
         return PortableConfig(32, block_k, 2, block_v, 4, 2 if pipelined else 1)
     if key_size == 256 and value_size >= 128:
-        # Only one program fits a multiprocessor, so give it twice the warps: 1.3x on an H200.
+        # One program fills a multiprocessor, so twice the warps run the recurrence 1.3x faster.
         return PortableConfig(32, block_k, 2, 128, 8, 3)
     return PortableConfig(32, block_k, 2, block_v, 4, 3)
