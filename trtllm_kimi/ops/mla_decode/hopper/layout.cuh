@@ -24,7 +24,9 @@ constexpr int QUERY_ROWS = ROWS < TILE ? ROWS : TILE, QUERY_STAGES = (ROWS + TIL
 // are never read, but a branch around their stores would break up a batch of wgmmas.
 constexpr int WEIGHT_WIDTH = 2 * TILE;
 
-constexpr int STAGES = 5, SOFTMAX_WARPS = 4, VALUE_WARPS = 8;
+// Five stages fit. With few rows memory is the limit, and four are 1-2 us a call faster (H200).
+constexpr int STAGES = FP8 && ROWS == 16 ? 4 : 5;
+constexpr int SOFTMAX_WARPS = 4, VALUE_WARPS = 8;
 
 // Eight outputs of a row: vector v holds the pairs at 64 (v / 8) + 2 (v % 8) + {0, 16, 32, 48},
 // which is how they fall in a thread's accumulators.

@@ -6,8 +6,6 @@
 
 // Loading an item's queries and storing its result cost about this many tiles.
 constexpr int SETUP_TILES = ROWS <= 16 ? 1 : 2;
-// Shorter pieces would save less than merging them costs.
-constexpr int MIN_PIECE_TILES = 2;
 
 // An empty request gets one wholly masked tile, which yields its zeros.
 DEVICE int tiles_of(int length) { return max(ceil_div(length, TILE), 1); }
@@ -32,7 +30,7 @@ DEVICE void share_by_item(const Call& call, int worker, int workers_per_item, Sh
   const int item = worker / workers_per_item, piece = worker % workers_per_item;
   if (item >= call.items) return;
   const int tiles = tiles_of(call.length_of(item));
-  const int quota = max(ceil_div(tiles, workers_per_item), MIN_PIECE_TILES);
+  const int quota = ceil_div(tiles, workers_per_item);
   if (piece * quota >= tiles) return;
   share = {item, piece * quota, item, min((piece + 1) * quota, tiles)};
   share.cuts[piece == 0] = {item, worker - piece, ceil_div(tiles, quota)};
@@ -72,7 +70,7 @@ DEVICE void find_share(const Call& call, Share& share) {
   __syncwarp();
   longest = __reduce_max_sync(ALL_LANES, longest);
   const int total = __reduce_add_sync(ALL_LANES, cost);
-  const int quota = max(ceil_div(total, workers), SETUP_TILES + MIN_PIECE_TILES);
+  const int quota = max(ceil_div(total, workers), SETUP_TILES + 1);
 
   // Sharing by item makes fewer pieces, which is worth a slightly longer share.
   if (longest <= workers_per_item * (quota + quota / 32 + SETUP_TILES)) {

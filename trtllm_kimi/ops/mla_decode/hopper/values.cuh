@@ -96,20 +96,11 @@ struct Values {
     pin(a);
   }
 
-  // The wait is made to depend on the operands, through a term that is always 0. Otherwise ptxas
-  // moves their widening behind it, where the matrix units would stand idle meanwhile.
-  DEVICE void await_weights_after_operands() {
-    u32 digest = 0;
-#pragma unroll
-    for (int i = 0; FP8 && i < 4 * OPERANDS; ++i) digest ^= operands[i / 4][i % 4];
-    shared.weighed[ring.stage].wait(ring.parity + (digest & (call.queries >> 31)));
-  }
-
   DEVICE void add_tile() {
     const u64 weights = matrix_descriptor<WEIGHT_WIDTH>(shared_address(shared.weights[ring.stage]));
 #pragma unroll
     for (int product = 0; product < OPERANDS; ++product) make_operand(product);
-    await_weights_after_operands();
+    await_weights();
     // The shift drops the bytes of softmax warps that have no rows.
     if (shared.must_rescale[ring.stage] << (32 - ROWS / 2)) scale_rows(shared.rescales[ring.stage]);
 #pragma unroll
