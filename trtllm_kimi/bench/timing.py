@@ -40,7 +40,7 @@ def graph_microseconds(calls: Sequence[Callable[[], object]], bytes_moved: int) 
 
 def host_microseconds(call: Callable[[], object]) -> float:
     """Return the median time for an eager call to return, with room in the launch queue."""
-    batches, calls_per_batch = 11, 10
+    batches, calls_per_batch = 41, 10
     seconds = []
     for _ in range(batches):
         torch.cuda.synchronize()

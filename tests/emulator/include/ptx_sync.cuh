@@ -65,6 +65,7 @@ struct alignas(8) Mbarrier {
 inline void fence_barrier_init() {}
 inline void fence_async_shared() {}
 
+inline void warp_barrier(u32) { __syncwarp(); }
 inline bool elect_one() { return __syncwarp(), emu::lane() == 0; }
 
 inline u32 cluster_rank() { return emu::self->block->rank; }

@@ -50,6 +50,13 @@ def test_cut_rows_with_snapshots(hopper, lengths, lower_bound):
         check(with_snapshots(case, positions, slots) | {"lower_bound": lower_bound})
 
 
+@pytest.mark.parametrize("lower_bound", [-5.0, None])
+def test_whole_row_goes_round_the_ring_twice(hopper, lower_bound):
+    case = with_snapshots(make_case(hopper, [405], gates="slow"), [[203]], [[1]])
+    with cut_every(200):
+        check(case | {"lower_bound": lower_bound})
+
+
 def test_cut_row_that_starts_past_unowned_tokens(hopper):
     case = make_case(hopper, [256], heads=2, gates="slow")
     with cut_every(32):

@@ -63,6 +63,9 @@ DEVICE void fence_barrier_init() {
 // Orders this thread's ordinary shared-memory accesses before those of wgmma and the copy engine.
 DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// __syncwarp for a converged warp, on a named barrier of its own, 1 to 15.
+DEVICE void warp_barrier(u32 id) { asm volatile("bar.sync %0, 32;" ::"r"(id) : "memory"); }
+
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
   u32 elected;

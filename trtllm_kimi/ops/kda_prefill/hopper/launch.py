@@ -11,7 +11,7 @@ import torch
 from trtllm_kimi.ops.cuda import Kernel, driver
 from trtllm_kimi.ops.kda_common import KdaInputs
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
-from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut, choose_cut
+from trtllm_kimi.ops.kda_prefill.hopper.schedule import SCAN_BLOCKS, Cut, choose_cut
 from trtllm_kimi.ops.tiers import multiprocessor_count
 
 HEAD_SIZE = 128
@@ -20,7 +20,6 @@ _SPLIT_BOUND = -5.0
 _ALIGNMENT = 16
 _SHARED_BYTES = 227 * 1024
 _REAL_DTYPES = (torch.bfloat16, torch.float32)
-_SCAN_BLOCKS = 4
 
 # The structs of params.cuh.
 _PIECE_BYTES = HEAD_SIZE * (6 * HEAD_SIZE + 4)
@@ -84,7 +83,7 @@ class Launcher:
         # find_task in task.cuh has the blocks' order.
         self._grids = [((max(places - 1, 0) + rows + 1) * heads, 1, 1)]
         if cut:
-            self._grids.append(((_SCAN_BLOCKS + places - 1) * heads, 1, 1))
+            self._grids.append(((SCAN_BLOCKS + places - 1) * heads, 1, 1))
         self._pieces_bytes = places * heads * _PIECE_BYTES
         self._scratch_bytes = self._pieces_bytes + 4 * (heads + places)
         pitches = (tensor.stride(0) * tensor.itemsize for tensor in (x.q, x.k, x.v, x.g, out))

@@ -36,10 +36,11 @@ struct Indices {
   }
 };
 
-// What a piece of a cut sequence does to one head's state: S' = S map + state.
+// What a piece of a cut sequence does to one head's state: S' = S map + state. Both matrices are
+// kept as the warps hold them (state.cuh), [16 rows][register][lane], so accesses are contiguous.
 struct Piece {
-  float state[STATE_SIZE];    // [V, K]; the scan turns it into the true state at the piece's end
-  u16 map[STATE_SIZE];        // [K, K], bf16
+  float4 state[8][16][32];    // the scan turns it into the true state at the piece's end
+  u32 map[8][32][32];         // bf16 pairs
   float diagonal[HEAD_SIZE];  // the map's, unrounded: a slow decay would round to 1
 };
 

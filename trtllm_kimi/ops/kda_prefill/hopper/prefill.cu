@@ -53,10 +53,10 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
       values_landed.wait(parity);
       blank_tail(tiles, VALUES, VALUES, now.count());
       fence_async_shared();
-      __syncwarp();
+      shared.prepared[stage].arrive();
     }
+    __syncwarp();
     if (elect_one()) {
-      if (now.count() > 0) shared.prepared[stage].arrive();
       store_wait_read<0>();
       if (next.count() > 0) request_tiles<VALUES, VALUES>(p, task, next_tiles, next, values_landed);
     }
@@ -96,7 +96,7 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
   if (task.job < OUTPUTS) return;
   if (warp < RECURRENCE_WARPS) {
     grow_registers<RECURRENCE_REGISTERS>();
-    if (task.awaits_scan) await_scan(p, head);
+    if (task.from) await_scan(p, head);
     run_recurrence(p, shared);
   } else {
     shrink_registers<256 - RECURRENCE_REGISTERS>();

@@ -1,73 +1,7 @@
 // The walk along a task's chunks, by two warpgroups that hold the fp32 state [V, K] in wgmma
 // accumulators. Value channels are the rows of every product here, and tokens the columns.
 #pragma once
-#include "stage.cuh"
-
-// Of the factors for a thread's four columns among 16, the one for accumulator entry `i`.
-DEVICE float factor_for(int i, float4 four) {
-  return i & 4 ? (i & 1 ? four.w : four.z) : (i & 1 ? four.y : four.x);
-}
-
-struct State {
-  float at[64];  // [4j + 2h + e]: row 16 * warp + 8h + g, column 8j + 2c + e
-
-  static DEVICE int top_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
-
-  // Visits at[2i] and at[2i + 1] with their address in a [V, K] matrix of pairs.
-  template <class Pair, class Visitor>
-  static DEVICE void each_pair(void* matrix, Visitor visit) {
-    Pair* first = static_cast<Pair*>(matrix) + (top_row() * HEAD_SIZE / 2 + lane_index() % 4);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) visit(2 * i, first + (i % 2 * 4 * HEAD_SIZE + i / 2 * 4));
-  }
-
-  DEVICE float2 get(int i) const { return {at[i] * FRAME_SCALE, at[i + 1] * FRAME_SCALE}; }
-  DEVICE void set(int i, float2 x) { at[i] = x.x / FRAME_SCALE, at[i + 1] = x.y / FRAME_SCALE; }
-
-  // A thread holds two entries of the diagonal, at[i] and at[i + 6], or none: then this is -1.
-  static DEVICE int diagonal_entry() {
-    const int g = lane_index() / 4;
-    return lane_index() % 4 == column_owner(g) ? threadIdx.x / 32 * 8 + g % 2 : -1;
-  }
-
-  DEVICE void clear(bool to_identity) {
-    const int one = to_identity ? diagonal_entry() : -1;
-#pragma unroll
-    for (int i = 0; i < 64; ++i)
-      at[i] = (i % 8 < 2 && i == one) || (i % 8 >= 6 && i - 6 == one) ? 1 / FRAME_SCALE : 0.f;
-  }
-
-  DEVICE void load(const Task& task) {
-    const Reals from = task.source;
-    if (!from.data)
-      clear(task.job == MAP);
-    else if (from.is_bf16())
-      each_pair<u32>(from.data, [&](int i, u32* pair) { set(i, unpack_bf16(__ldcg(pair))); });
-    else
-      each_pair<float2>(from.data, [&](int i, float2* pair) { set(i, __ldcg(pair)); });
-  }
-
-  DEVICE void store(Reals to) const {
-    if (to.is_bf16())
-      each_pair<u32>(to.data,
-                     [&](int i, u32* pair) { __stwb(pair, pack_bf16(get(i).x, get(i).y)); });
-    else
-      each_pair<float2>(to.data, [&](int i, float2* pair) { __stwb(pair, get(i)); });
-  }
-
-  DEVICE void store_diagonal(float* to) const {
-    const int entry = diagonal_entry(), row = top_row();
-#pragma unroll
-    for (int i = 0; i < 64; ++i)
-      if (i % 8 < 2 && i == entry)
-        to[row] = at[i] * FRAME_SCALE, to[row + 8] = at[i + 6] * FRAME_SCALE;
-  }
-
-  DEVICE void decay(const float4 (&by)[8]) {
-#pragma unroll
-    for (int i = 0; i < 64; ++i) at[i] *= factor_for(i, by[i / 8]);
-  }
-};
+#include "state.cuh"
 
 DEVICE float4 token_factors(const float (&table)[4][4]) {
   return *reinterpret_cast<const float4*>(table[lane_index() % 4]);
@@ -155,25 +89,23 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   stmatrix_trans(operands.values, outputs);
   wgmma_wait<0>();
   pin(state.at);
-  __syncwarp();
-  if (elect_one()) consumed.arrive();
+  consumed.arrive();
   if constexpr (!ANY_DECAY) state.decay(decay);
 }
 
-// Writes the state to the snapshots that are due after `position` tokens of the row, and to
-// `target`.
-DEVICE void save_state(const Params& p, const Task& task, const State& state, int position,
-                       Reals target) {
+// Writes the state to every slot where it is due after `position` tokens of the row.
+DEVICE void save_state(const Params& p, Shared& shared, const State& state, int position) {
+  const Task& task = shared.task;
   // The piece before this one has taken the snapshots at their common boundary.
   const int snapshots = position > task.begin || position == 0 ? task.snapshots : 0;
 #pragma unroll 1
   for (int entry = 0; entry <= snapshots; ++entry) {
-    Reals to = target;
+    Reals to = position == task.end ? task.target : Reals{};
     if (entry < snapshots) {
       const Snapshot snapshot = snapshot_of(p, task, entry);
       to = snapshot.position == position ? p.state(snapshot.slot, task.head) : Reals{};
     }
-    if (to.data) state.store(to);
+    if (to.data) state.store(to, Relay(shared));
   }
 }
 
@@ -199,20 +131,26 @@ DEVICE void run_recurrence(const Params& p, Shared& shared) {
   Ring ring;
 #pragma unroll 1
   for (int piece = 0; piece < (task.second ? 2 : 1); ++piece) {
-    const int end = piece || !task.second ? task.end : task.second;
-    const auto target = [&] {
-      return Reals{static_cast<Piece*>(task.target.data) + piece * p.heads,
-                   task.target.element_bytes};
-    };
     State state;
-    state.load(task);
+    if (task.from)
+      state.load(*task.from);
+    else if (task.source.data)
+      state.load(task.source, Relay(shared));
+    else
+      state.clear(task.job == MAP);
+
+    const int end = piece || !task.second ? task.end : task.second;
     for (int position = piece ? task.second : task.begin;;) {
-      save_state(p, task, state, position, position == end ? target() : Reals{});
+      save_state(p, shared, state, position);
       if (position == end) break;
       const int stop = min(next_stop(p, task, position), end);
       ring.advance(state, shared, stop - position);
       position = stop;
     }
-    if (task.job == MAP) state.store_diagonal(static_cast<float*>((target() + STATE_SIZE).data));
+
+    if (task.job == MAP)
+      state.store_as_map(task.to[piece * p.heads]);
+    else if (task.to)
+      state.store(task.to[piece * p.heads]);
   }
 }

@@ -9,9 +9,13 @@ _MAX_PLACES = 32
 _LEAST_PIECES = 4
 _LEAST_PIECE_TOKENS = 32
 # Costs, in tokens of one block's recurrence.
-_BLOCK_START = 144  # filling the pipeline, and moving the state in and out
-_SCAN_STEP = 14
+_BLOCK_START = 152  # filling the pipeline, and moving the state in and out
+_SCAN_STEP = 44
 _RESTART = 32  # between the two pieces of a first-pass block
+# Cutting triples the memory traffic, which the costs leave out, so it must win by a margin.
+_MARGIN = 1.05
+# The scan's blocks for each head.
+SCAN_BLOCKS = 4
 
 
 class Cut(NamedTuple):
@@ -62,7 +66,8 @@ def _cut_cost(pieces: int, piece_tokens: int, rows: int, heads: int, blocks: int
     tokens = -(-piece_tokens // 16) * 16
     first = _waves_cost(2 * tokens + _RESTART, (pieces // 2 * 2 - 1) * rows * heads, blocks)
     second = _waves_cost(tokens, (pieces - 2) * rows * heads, blocks)
-    return first + (pieces - 3) * rows * _SCAN_STEP + second
+    scan = -(-SCAN_BLOCKS * heads // blocks) * (pieces - 3) * rows * _SCAN_STEP
+    return int(_MARGIN * (first + scan + second))
 
 
 def _waves_cost(tokens: int, tasks: int, blocks: int) -> int:

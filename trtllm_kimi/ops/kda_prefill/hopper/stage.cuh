@@ -49,6 +49,7 @@ struct alignas(128) Factors {
 struct Shared {
   u8 tiles[STAGES][2 * HALF_PITCH];
   Factors factors[STAGES];
+  u8 relay[RECURRENCE_WARPS][1024];  // between the state's layouts in registers and in the pool
   Mbarrier prepared[STAGES], consumed[STAGES];
   Mbarrier inputs_landed[PREPARATION_WARPS], values_landed[PREPARATION_WARPS];
   uint4 running_sum[32];   // by lane: the A operand that sums decays (decay.cuh)
@@ -56,8 +57,9 @@ struct Shared {
   float gate_rate;         // exp(A_log)
   Task task;
 
+  // Every lane arrives for itself: racecheck cannot follow a warp's proxy.
   DEVICE void init_barriers(int lane) {
-    if (lane < STAGES) prepared[lane].init(1), consumed[lane].init(RECURRENCE_WARPS);
+    if (lane < STAGES) prepared[lane].init(32), consumed[lane].init(32 * RECURRENCE_WARPS);
     if (lane < PREPARATION_WARPS) inputs_landed[lane].init(1), values_landed[lane].init(1);
     fence_barrier_init();
   }

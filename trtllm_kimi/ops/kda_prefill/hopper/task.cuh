@@ -22,8 +22,8 @@ struct Task {
   int origin;      // the row's first token
   int begin, end;  // counted from there
   int snapshots;
-  Reals source, target;  // either may be null
-  bool awaits_scan;      // for its source
+  Reals source, target;  // states in the pool, or null
+  Piece *from, *to;      // the same in scratch, or null; `from` is not ready until the scan is done
   int second;            // for OFFSET and MAP: where the pair's second piece begins, or 0
 };
 
@@ -46,12 +46,10 @@ DEVICE int count_pieces(const Params& p, Span span, i64 slot) {
 
 // The row that holds a token, or p.rows. By a whole warp.
 DEVICE int row_holding(const Params& p, int token) {
-  int row = 0;
-  for (int first = 0; first < p.rows; first += 32) {
-    const int mine = first + lane_index();
-    row += __popc(__ballot_sync(ALL_LANES, mine < p.rows && p.cu_seqlens[mine + 1] <= token));
-  }
-  return row;
+  int ended = 0;
+#pragma unroll 4
+  for (int row = lane_index(); row < p.rows; row += 32) ended += p.cu_seqlens[row + 1] <= token;
+  return __reduce_add_sync(ALL_LANES, ended);
 }
 
 // Blocks start in order, so the longest rows go first and the short ones fill the gaps. Among
@@ -118,11 +116,10 @@ DEVICE Task first_pass_task(const Params& p, int pair, int head, bool for_map) {
   if (piece == 0) {
     task.snapshots = p.snapshots;
     task.source = initial_state(p, cut.row, head);
-    task.target = {p.piece(2 * pair + 1, head).state, 4};
+    task.to = &p.piece(2 * pair + 1, head);
   } else {
-    Piece& first = p.piece(2 * pair, head);
     task.job = for_map ? MAP : OFFSET;
-    task.target = for_map ? Reals{first.map, 2} : Reals{first.state, 4};
+    task.to = &p.piece(2 * pair, head);
     task.second = count == 2 ? cut.begin(piece + 1) : 0;
   }
   return task;
@@ -133,11 +130,11 @@ DEVICE Task second_pass_task(const Params& p, int place, int head) {
   const CutRow cut(p, place / 2);
   const int piece = cut.pieces ? place - cut.first_place + 1 : 0;
   if (piece < 2 || piece >= cut.pieces) return {IDLE};
-  const Reals source = {p.piece(place, head).state, 4};
-  const Reals target = piece == cut.pieces - 1 ? p.state(cut.slot, head) : Reals{};
-  return {
-      OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + 1), p.snapshots,
-      source,  target,  true};
+  Task task{OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + 1)};
+  task.snapshots = p.snapshots;
+  task.from = &p.piece(place, head);
+  if (piece == cut.pieces - 1) task.target = p.state(cut.slot, head);
+  return task;
 }
 
 // `index` is the block's rank among those of its head, not counting the scan's. By a whole warp.
