@@ -23,7 +23,10 @@ def save_plot(table: Table, gpu: str, path: Path) -> None:
     axes.set_ylim(bottom=0.8)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylabel("time / memory floor (lower is better)")
-    labels = [textwrap.fill(str(row["case"]), 10, break_on_hyphens=False) for row in rows]
+    labels = [
+        textwrap.fill(str(row["case"]), 8, break_on_hyphens=False, break_long_words=False)
+        for row in rows
+    ]
     axes.set_xticks(range(len(rows)), labels)
     axes.set_title(f"{table.title.rpartition(' (')[0]}: {gpu}", fontsize="medium")
     axes.grid(axis="y", alpha=0.3)
