@@ -62,11 +62,9 @@ T __ldcg(const T* pointer) {
   return __ldg(pointer);
 }
 template <class T>
-T __ldcs(const T* pointer) {
   return __ldg(pointer);
 }
 template <class T>
-void __stcs(T* pointer, T value) {
   __ldg(pointer), *pointer = value;
 }
 

@@ -91,7 +91,7 @@ def _kda_decode_kernel(
             if step.conv is not None:
                 q_window, q_taps = _load_conv(step, slot, keys)
                 k_window, k_taps = _load_conv(step, slot, KEY_HEADS * K + keys)
-            upcoming = tl.load(tile_ptrs, eviction_policy="evict_first")
+            upcoming = tl.load(tile_ptrs)
             if step.conv is not None:
                 q, q_window = convolve(q_window, q, q_taps)
                 k, k_window = convolve(k_window, k, k_taps)
@@ -113,10 +113,10 @@ def _kda_decode_kernel(
         for j in tl.static_range(TILES):
             state = upcoming.to(tl.float32)
             if i + 1 < HEADS or j + 1 < TILES:
-                upcoming = tl.load(tile_ptrs + ROWS * K, eviction_policy="evict_first")
+                upcoming = tl.load(tile_ptrs + ROWS * K)
             v_part = v if TILES == 1 else tl.gather(v, j * ROWS + tl.arange(0, ROWS), 0)
             state, out_part, _ = delta_rule(state, q, k, v_part, decay, beta)
-            tl.store(tile_ptrs, state, eviction_policy="evict_first")
+            tl.store(tile_ptrs, state)
             out = tl.where(tl.arange(0, TILES)[:, None] == j, out_part[None, :], out)
             tile_ptrs += ROWS * K
         out = tl.reshape(out, (SPAN,))

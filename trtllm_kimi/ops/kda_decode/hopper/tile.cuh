@@ -20,17 +20,17 @@ DEVICE float4 widen(uint2 x) {
   const float2 low = unpack_bf16(x.x), high = unpack_bf16(x.y);
   return make_float4(low.x, low.y, high.x, high.y);
 }
-DEVICE void store_quad(float4* to, float4 x) { __stcs(to, x); }
+DEVICE void store_quad(float4* to, float4 x) { __stwb(to, x); }
 DEVICE void store_quad(uint2* to, float4 x) {
-  __stcs(to, make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)));
+  __stwb(to, make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)));
 }
 
 DEVICE float dot(float4 a, float4 b, float sum) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-// A thread's rows as the pool stores them. They stream: nothing reads them again before L2 has
-// turned over.
+// A thread's rows as the pool stores them. Evict-first hints would gain 0.2 us at small batches,
+// and lose 3% at large ones.
 struct StoredTile {
   StateQuad quads[THREAD_ROWS][QUADS];
 
@@ -38,7 +38,7 @@ struct StoredTile {
 #pragma unroll
     for (int r = 0; r < THREAD_ROWS; ++r)
 #pragma unroll
-      for (int i = 0; i < QUADS; ++i) quads[r][i] = __ldcs(from + (r * QUADS + i) * ROW_LANES);
+      for (int i = 0; i < QUADS; ++i) quads[r][i] = __ldcg(from + (r * QUADS + i) * ROW_LANES);
   }
 };
 
