@@ -43,10 +43,6 @@ inline float fast_rsqrt(float x) { return 1 / sqrtf(emu::flush(x)); }
 
 inline u32 pack_bf16(float low, float high) { return emu::to_bf16(low) | emu::to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return emu::to_f16(low) | emu::to_f16(high) << 16; }
-inline u32 mul_bf16(u32 a, u32 b) {
-  const auto f = emu::from_bf16;
-  return pack_bf16(f(a) * f(b), f(a >> 16) * f(b >> 16));
-}
 inline float2 unpack_f16(u32 pair) { return {emu::from_f16(pair), emu::from_f16(pair >> 16)}; }
 
 inline void e4m3_to_f16(u32 four, u32& low, u32& high) {

@@ -25,12 +25,6 @@ DEVICE u32 pack_f16(float low, float high) {
   return d;
 }
 
-DEVICE u32 mul_bf16(u32 a, u32 b) {
-  u32 d;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(b));
-  return d;
-}
-
 DEVICE float2 unpack_f16(u32 pair) {
   float2 d;
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"

@@ -27,8 +27,9 @@ KERNEL(512, 1) mla_attend(PARAMS(Params) p) {
   const int warp = warp_index(), lane = lane_index();
   if (warp == 0 && lane < STAGES) {
     shared.filled[lane].init(1);
-    shared.weighed[lane].init(SOFTMAX_WARPS);
-    shared.freed[lane].init(VALUE_WARPS * CLUSTER);
+    // Every lane arrives. One a warp would be no faster, and racecheck could not follow it.
+    shared.weighed[lane].init(32 * SOFTMAX_WARPS);
+    shared.freed[lane].init(32 * VALUE_WARPS * CLUSTER);
     fence_barrier_init();
   }
   if (warp == 1 && lane == 0) prefetch_tensor_map(p.cache), prefetch_tensor_map(p.queries);

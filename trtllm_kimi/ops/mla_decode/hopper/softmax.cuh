@@ -37,7 +37,7 @@ struct Softmax {
   }
 
   DEVICE void hand_over(u32 stage, bool now = true) {
-    if (lane == 0 && now) shared.weighed[stage].arrive();
+    if (now) shared.weighed[stage].arrive();
   }
 
   DEVICE void weigh(const Piece& piece) {

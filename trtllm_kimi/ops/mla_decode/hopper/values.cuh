@@ -9,7 +9,8 @@
 // A tile takes PRODUCTS wgmmas, in batches of BATCH. Their A operands go round a ring in registers,
 // where a batch's places are refilled once LAG later batches have been issued.
 constexpr int SLICES = 4, PRODUCTS = TILE / 16 * SLICES;
-constexpr int OPERANDS = FP8 && ROWS < 64 ? 8 : 4, BATCH = 2, LAG = 1;
+constexpr int OPERANDS = FP8 && ROWS < 64 ? 8 : 4;
+constexpr int BATCH = ROWS < 64 ? 2 : 1, LAG = ROWS < 64 ? 1 : 2;  // 64 rows are short of registers
 
 struct Values {
   const Call& call;
@@ -31,8 +32,9 @@ struct Values {
 
   DEVICE void free_stage() {
     __syncwarp();
-    if (CLUSTER == 1 && lane == 0) shared.freed[ring.stage].arrive();
-    if (CLUSTER > 1 && lane < CLUSTER) shared.freed[ring.stage].arrive_at(lane);
+    Mbarrier& freed = shared.freed[ring.stage];
+    for (int rank = 0; rank < CLUSTER; ++rank)
+      CLUSTER == 1 ? freed.arrive() : freed.arrive_at(rank);
     ring.advance();
   }
 
