@@ -61,12 +61,6 @@ template <class T>
 T __ldcg(const T* pointer) {
   return __ldg(pointer);
 }
-template <class T>
-  return __ldg(pointer);
-}
-template <class T>
-  __ldg(pointer), *pointer = value;
-}
 
 inline void __threadfence() {}
 inline void __syncthreads() {
