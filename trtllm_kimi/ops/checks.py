@@ -1,11 +1,16 @@
 """Argument checks shared by the ops. They read shapes and strides, never device memory."""
 
+import operator
 from collections.abc import Collection, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 INDEX_DTYPES = (torch.int32, torch.int64)
+# Kernels take their scalars as float32.
+_LARGEST, _SMALLEST = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
 
 
 def check_tensor(
@@ -60,6 +65,44 @@ def check_rows(
             f"{name} has overlapping rows: stride(0) is {tensor.stride(0)} "
             f"for rows of {tensor.numel() // rows} elements"
         )
+
+
+def check_float(name: str, value: Any) -> float:
+    """Return a scalar argument as a float, which must be finite in float32."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise TypeError(f"{name} must be a float, got {type(value).__name__}") from None
+    if not -_LARGEST <= number <= _LARGEST:
+        raise ValueError(f"{name} must be finite in float32, got {number}")
+    return number
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Return a scalar argument as a float, which must be positive and finite in float32."""
+    number = check_float(name, value)
+    if number < _SMALLEST:
+        raise ValueError(f"{name} must be positive in float32, got {number}")
+    return number
+
+
+def check_int(name: str, value: Any) -> int:
+    """Return a scalar argument as an int."""
+    if isinstance(value, int):
+        return value  # as it is: under `torch.compile` it may be symbolic
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return a flag as a bool. A string such as "false" must not count as True."""
+    if value is True or value is False:
+        return value
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return bool(value)
 
 
 def is_dense_from(tensor: torch.Tensor, axis: int) -> bool:

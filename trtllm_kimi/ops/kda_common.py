@@ -1,12 +1,11 @@
 """What KDA prefill, decode and verify share: their per-token arguments and the maths on them."""
 
-import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_rows, check_tensor
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_flag, check_float, check_rows, check_tensor
 
 L2_NORM_EPSILON = 1e-6
 ACTIVATION_DTYPES = (*FLOAT_DTYPES, torch.float64)
@@ -60,7 +59,7 @@ def check_inputs(
     check_tensor("g", g, gate_shape, ACTIVATION_DTYPES, device, dense_from=1)
     check_tensor("beta", beta, (tokens, heads), ACTIVATION_DTYPES, device, dense_from=1)
 
-    if not use_gate:
+    if not check_flag("use_gate_in_kernel", use_gate):
         A_log = dt_bias = None
     elif A_log is None:
         raise ValueError("A_log is required unless use_gate_in_kernel is False")
@@ -71,12 +70,12 @@ def check_inputs(
         check_tensor("dt_bias", dt_bias, (channels,), ACTIVATION_DTYPES, device, dense_from=0)
 
     if lower_bound is not None:
-        lower_bound = float(lower_bound)
-        if not -math.inf < lower_bound <= 0:
-            raise ValueError(f"lower_bound must be finite and at most 0, got {lower_bound}")
-    scale = key_size**-0.5 if scale is None else float(scale)
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
+        lower_bound = check_float("lower_bound", lower_bound)
+        if lower_bound > 0:
+            raise ValueError(f"lower_bound must be at most 0, got {lower_bound}")
+    scale = key_size**-0.5 if scale is None else check_float("scale", scale)
+    use_qk_l2norm = check_flag("use_qk_l2norm_in_kernel", use_qk_l2norm)
+    use_beta_sigmoid = check_flag("use_beta_sigmoid_in_kernel", use_beta_sigmoid)
     return KdaInputs(
         q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, use_qk_l2norm, use_beta_sigmoid
     )

@@ -29,8 +29,8 @@ def check_cache(
         )
 
 
-def triton_refusal(kv_cache: torch.Tensor) -> str | None:
-    """Say why Triton cannot handle this pool's dtype on its GPU, if it cannot."""
-    if kv_cache.dtype == FP8 and (0, 0) < capability(kv_cache.device) < (8, 9):
-        return "an FP8 cache needs compute capability 8.9 or later"
+def triton_refusal(rows: torch.Tensor) -> str | None:
+    """Say why Triton cannot handle the dtype of a pool or of queries on their GPU, if it cannot."""
+    if rows.dtype == FP8 and (0, 0) < capability(rows.device) < (8, 9):
+        return "FP8 needs compute capability 8.9 or later"
     return None

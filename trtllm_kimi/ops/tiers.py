@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-import importlib.util
+import importlib
 import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +53,7 @@ def _fastest(op: str, device: torch.device, tiers: Mapping[Tier, Refusal]) -> Ti
     for tier, refusal in tiers.items():
         if not _is_built_for(tier, device):
             continue
-        reason = _missing_package(tier) or refusal()
+        reason = _load_compiler(tier) or refusal()
         if reason is None:
             return tier
         warn_once(f"{op}: falling back from the {tier.value} kernel: {reason}")
@@ -65,7 +65,7 @@ def _require(tier: Tier, op: str, device: torch.device, tiers: Mapping[Tier, Ref
         tier = Tier.TRITON
     if tier is Tier.REFERENCE:
         return tier
-    reason = _missing_package(tier) or tiers[tier]()
+    reason = _load_compiler(tier) or tiers[tier]()
     interpreted = tier is Tier.TRITON and os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted or _is_built_for(tier, device)):
         reason = f"it does not run on {device}"
@@ -125,9 +125,14 @@ def _is_built_for(tier: Tier, device: torch.device) -> bool:
 
 
 @functools.cache
-def _missing_package(tier: Tier) -> str | None:
-    module, package = ("cuda.bindings", "cuda-python") if tier is Tier.HOPPER else ("triton",) * 2
-    with contextlib.suppress(ModuleNotFoundError):
-        if importlib.util.find_spec(module) is not None:
-            return None
-    return f"{package} is not installed"
+def _load_compiler(tier: Tier) -> str | None:
+    """Import and set up the package that builds a tier. Return why that failed, or None."""
+    package = "cuda-python" if tier is Tier.HOPPER else "triton"
+    try:
+        if tier is Tier.HOPPER:
+            importlib.import_module("cuda.bindings")
+        else:
+            importlib.import_module("trtllm_kimi.ops.triton_cache").install()
+    except (ImportError, OSError) as error:
+        return f"{package} cannot be imported: {error}"
+    return None

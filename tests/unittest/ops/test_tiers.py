@@ -14,7 +14,7 @@ BOTH = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
 def hopper_machine(monkeypatch):
     """A Hopper GPU with both compilers and no interpreter, on which nothing is launched."""
     monkeypatch.setattr(tiers, "capability", lambda device: (9, 0) if device == GPU else (0, 0))
-    monkeypatch.setattr(tiers, "_missing_package", lambda tier: None)
+    monkeypatch.setattr(tiers, "_load_compiler", lambda tier: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     tiers.warn_once.cache_clear()
 
@@ -44,7 +44,7 @@ def test_refusal_falls_back_and_is_logged_once(caplog):
 
 
 def test_tier_without_its_package_is_never_asked(monkeypatch, caplog):
-    monkeypatch.setattr(tiers, "_missing_package", lambda tier: "triton is not installed")
+    monkeypatch.setattr(tiers, "_load_compiler", lambda tier: "triton is not installed")
     kernels = {Tier.TRITON: lambda: pytest.fail("a refusal may import the package")}
     assert select_tier("op", GPU, kernels) is Tier.REFERENCE
     assert "triton is not installed" in caplog.text

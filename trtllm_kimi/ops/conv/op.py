@@ -2,6 +2,7 @@
 
 import torch
 
+from trtllm_kimi.ops.aliasing import check_apart
 from trtllm_kimi.ops.checks import check_rows, check_tensor
 from trtllm_kimi.ops.conv import reference
 from trtllm_kimi.ops.kda_common import ACTIVATION_DTYPES
@@ -100,8 +101,7 @@ def _check(
     if out is None:
         return x.new_empty(x.shape)
     check_rows("out", out, x.shape, (x.dtype,), x.device)
-    if out is x:
-        raise ValueError("out must not be x: the convolution cannot run in place")
+    check_apart(out, ("x", "conv_pool"), (x, conv_pool))
     return out
 
 

@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from trtllm_kimi.ops import disk_cache
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _FLAGS = (
@@ -17,7 +18,7 @@ _FLAGS = (
     "--no-cache",  # the driver's own cache would return an empty log
     "--ptxas-options=-v",
 )
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_CUBIN = "kernel.cubin"
 
 
 class BuildError(RuntimeError):
@@ -26,9 +27,8 @@ class BuildError(RuntimeError):
 
 def cache_dir() -> Path:
     """Return the folder of compiled kernels: $TRTLLM_KIMI_CACHE_DIR, or one in the user's cache."""
-    if chosen := os.environ.get("TRTLLM_KIMI_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trtllm_kimi")
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trtllm_kimi")
+    return disk_cache.resolve(os.environ.get("TRTLLM_KIMI_CACHE_DIR") or default)
 
 
 def headers_of(source: Path) -> dict[str, bytes]:
@@ -40,12 +40,13 @@ def headers_of(source: Path) -> dict[str, bytes]:
 def build(source: Path, defines: Mapping[str, int]) -> bytes:
     """Return the cubin of `source`, from the cache if a sound copy is there."""
     inputs = (source.read_bytes(), headers_of(source), _flags(defines), _call("nvrtcVersion"))
-    key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    entry = cache_dir() / f"{source.stem}-{key}.bin"
-    cubin = _read_entry(entry)
-    if cubin is None:
-        cubin, _ = compile_cubin(source, defines)
-        _write_entry(entry, cubin)
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    root, key = cache_dir(), f"{source.stem}-{digest}"
+    if entry := disk_cache.find(root, key, _CUBIN):
+        return entry.contents
+    cubin, _ = compile_cubin(source, defines)
+    with contextlib.suppress(OSError):  # the cubin is loaded from memory
+        disk_cache.store(root, key, _CUBIN, cubin)
     return cubin
 
 
@@ -82,7 +83,7 @@ def _call(function: str, *arguments: Any) -> list[Any]:
         from cuda.bindings import nvrtc
 
         status, *results = getattr(nvrtc, function)(*arguments)
-    except (ImportError, OSError, RuntimeError) as error:
+    except (AttributeError, ImportError, OSError, RuntimeError) as error:
         raise BuildError(f"NVRTC could not be loaded: {error}") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise BuildError(f"{function} failed with {status.name}")
@@ -98,23 +99,3 @@ def _fetch(what: str, program: Any) -> bytes:
 
 def _log(program: Any) -> str:
     return _fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
-
-
-def _read_entry(entry: Path) -> bytes | None:
-    """An entry is a digest and the cubin: the driver may crash on a cut or altered image."""
-    try:
-        stored = entry.read_bytes()
-    except OSError:
-        return None
-    digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == digest else None
-
-
-def _write_entry(entry: Path, cubin: bytes) -> None:
-    """Publish by rename, so that ranks may race. A cache that cannot be written is done without."""
-    with contextlib.suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
-            draft = Path(folder, entry.name)
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(entry)

@@ -120,7 +120,9 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_library(), function)(*arguments):
+    if (call := getattr(_library(), function, None)) is None:
+        raise DriverError(f"the CUDA driver is too old to have {function}")
+    if status := call(*arguments):
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
         raise DriverError(f"{function} failed with {(name.value or b'%d' % status).decode()}")

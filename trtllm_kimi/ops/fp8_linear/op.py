@@ -4,6 +4,7 @@ import torch
 
 from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
 from trtllm_kimi.ops.fp8_linear import reference
+from trtllm_kimi.ops.latent import FP8
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.tiers import Tier, capability, select_tier
 
@@ -11,7 +12,9 @@ from trtllm_kimi.ops.tiers import Tier, capability, select_tier
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return E4M3 values `[N, D]` and float32 scales `[N]` whose product approximates `x`."""
     check_tensor("x", x, ("rows", "columns"), FLOAT_DTYPES, dense_from=1)
-    values = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    if x.shape[1] == 0:
+        raise ValueError("x must have at least one column")
+    values = x.new_empty(x.shape, dtype=FP8)
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
     _quantize(x, values, scales)
     return values, scales
@@ -24,6 +27,11 @@ def fp8_linear(x: torch.Tensor, weight: torch.Tensor, weight_scales: torch.Tenso
     weight's rows must be multiples of 16, and the result is rounded to bfloat16 whatever its dtype.
     """
     values, scales = quantize_rows(x)
+    check_tensor("weight", weight, ("rows", x.shape[1]), (FP8,), x.device, dense_from=1)
+    rows = weight.shape[:1]
+    check_tensor("weight_scales", weight_scales, rows, (torch.float32,), x.device, dense_from=0)
+    if x.is_cuda and (weight.shape[0] % 16 or weight.shape[1] % 16):
+        raise ValueError(f"weight's sizes must be multiples of 16, got {list(weight.shape)}")
     scales, weight_scales = scales[:, None], weight_scales[None, :]
     if x.is_cuda:
         result = torch._scaled_mm(values, weight.T, scales, weight_scales, out_dtype=torch.bfloat16)

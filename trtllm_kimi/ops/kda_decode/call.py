@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 import torch
 
+from trtllm_kimi.ops.aliasing import check_apart
 from trtllm_kimi.ops.conv import op as conv
 from trtllm_kimi.ops.kda_common import KdaInputs, check_state_pool
 from trtllm_kimi.ops.norm.op import check_norm
 
 KERNEL_HEAD_SIZES = (32, 64, 128, 256)
+_READ = ("q", "k", "v", "g", "beta", "output_gate", "state_pool", "conv_pool")
+# Several programs may read one head's q, k and g, so those cannot be overwritten.
+_IN_PLACE = ("v", "output_gate")
 
 
 class StepCall(NamedTuple):
@@ -27,7 +31,7 @@ class StepCall(NamedTuple):
 
 
 def check_stages(call: StepCall) -> None:
-    """Check the pools, and the optional stages before and after the recurrence."""
+    """Check the pools, the stages before and after the recurrence, and where `out` lies."""
     check_state_pool(call.state_pool, call.inputs)
     q, _, v = call.inputs[:3]
     if call.conv_weight is not None and call.conv_pool is not None:
@@ -43,6 +47,8 @@ def check_stages(call: StepCall) -> None:
         check_norm(call.output_gate, call.norm_weight, call.norm_eps, call.gate_activation, v)
     elif call.output_gate is not None or call.norm_weight is not None:
         raise ValueError("output_gate and norm_weight must be given together")
+    read = (*call.inputs[:5], call.output_gate, call.state_pool, call.conv_pool)
+    check_apart(call.out, _READ, read, _IN_PLACE)
 
 
 def kernel_refusal(

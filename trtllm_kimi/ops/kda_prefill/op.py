@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 
+from trtllm_kimi.ops.aliasing import check_apart
 from trtllm_kimi.ops.checks import check_tensor
 from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, check_state_pool, resolve_output
 from trtllm_kimi.ops.kda_prefill import hopper, reference
 from trtllm_kimi.ops.kda_prefill.call import PrefillCall
 from trtllm_kimi.ops.kda_prefill.plan import KdaPrefillPlan
-from trtllm_kimi.ops.library import mutating_op
+from trtllm_kimi.ops.library import mutating_op, run_beside
 from trtllm_kimi.ops.pool_rows import check_sequences
 from trtllm_kimi.ops.tiers import Tier, accepts, select_tier
 
 _ALL_ACCEPT = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
+_READ = ("q", "k", "v", "g", "beta", "state_pool")
+# Every tier reads a head's tokens before it writes their outputs.
+_IN_PLACE = ("q", "k", "v", "g")
 
 
 def kda_prefill(
@@ -75,7 +79,7 @@ def kda_prefill(
         use_gate_in_kernel: Apply the gate; otherwise `g` is the log decay, at most 0.
         use_beta_sigmoid_in_kernel: Apply a sigmoid to `beta`.
         plan: The step's schedule, built from the lengths that `cu_seqlens` holds.
-        out: Where to write the result.
+        out: Where to write the result. It may be `q`, `k`, `v` or `g` itself.
         initial_state_indices: `[N]`, the slots that resumed rows start from instead of their own.
             Rows may share one, but no other row may write it. One out of range reads as zero.
         snapshot_positions: `[N, S]`, in any order. Row n's state after this many of its tokens in
@@ -104,6 +108,7 @@ def kda_prefill(
     inputs = check_inputs(q, k, v, g, beta, A_log, dt_bias, *options)
     check_state_pool(state_pool, inputs)
     out = resolve_output(out, inputs)
+    check_apart(out, _READ, (q, k, v, g, beta, state_pool), _IN_PLACE)
     check_sequences(out.device, *tables)
     if tracing:
         # Without the plan, for which the graph would be compiled again at each set of lengths.
@@ -111,8 +116,10 @@ def kda_prefill(
         return out
     if plan is not None:
         _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
-    launcher = _dispatch(PrefillCall(inputs, out, state_pool, *tables, plan))
-    if plan is not None and launcher is not None and layout is not None:
+    launcher = run_beside(out, _dispatch, PrefillCall(inputs, out, state_pool, *tables, plan))
+    # The launcher holds the scalars' values, which a tensor could change unseen.
+    is_plain = not (isinstance(scale, torch.Tensor) or isinstance(lower_bound, torch.Tensor))
+    if plan is not None and launcher is not None and layout is not None and is_plain:
         plan._memo["launch"] = layout, launcher
     return out
 
@@ -141,9 +148,11 @@ def _repeat_launch(
         or select_tier("kda_prefill", launcher.device, _ALL_ACCEPT) is not Tier.HOPPER
     ):
         return None
-    v, out = tensors[2], tensors[4]
+    q, k, v, g, out, state_pool, beta = tensors[:7]
     if out is None:
         tensors[4] = out = torch.empty_like(v, memory_format=torch.contiguous_format)
+    else:
+        check_apart(out, _READ, (q, k, v, g, beta, state_pool), _IN_PLACE)
     return out if launcher(tensors) else None
 
 

@@ -1,11 +1,13 @@
 """A step's prefill schedule, prepared once on the host for all layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+
+from trtllm_kimi.ops.checks import check_int
 
 CHUNK_SIZE = 64
 
@@ -42,7 +44,10 @@ class KdaPrefillPlan:
     @classmethod
     def build(cls, lengths: Sequence[int], device: torch.device | str) -> "KdaPrefillPlan":
         """Make a plan with an upload of its own, which does not wait for the device."""
+        if not isinstance(lengths, Iterable):
+            raise TypeError(f"lengths must be a sequence, got {type(lengths).__name__}")
+        lengths = tuple(check_int("each of lengths", length) for length in lengths)
         table = torch.from_numpy(chunk_table(lengths))
         if torch.device(device).type == "cuda":
             table = table.pin_memory()
-        return cls(tuple(lengths), table.to(device, non_blocking=True))
+        return cls(lengths, table.to(device, non_blocking=True))

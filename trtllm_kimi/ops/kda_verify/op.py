@@ -2,10 +2,8 @@
 
 import torch
 
-from trtllm_kimi.ops.checks import check_rows
+from trtllm_kimi.ops.checks import check_float
 from trtllm_kimi.ops.kda_common import (
-    ACTIVATION_DTYPES,
-    STATE_DTYPES,
     KdaInputs,
     check_inputs,
     resolve_output,
@@ -13,7 +11,7 @@ from trtllm_kimi.ops.kda_common import (
 from trtllm_kimi.ops.kda_decode import hopper
 from trtllm_kimi.ops.kda_decode.call import StepCall, check_stages, kernel_refusal
 from trtllm_kimi.ops.kda_verify import reference
-from trtllm_kimi.ops.kda_verify.records import DraftRecords, check_records
+from trtllm_kimi.ops.kda_verify.records import DraftRecords, check_pools, check_records
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.pool_rows import check_indices
 from trtllm_kimi.ops.tiers import Tier, select_tier
@@ -67,17 +65,18 @@ def kda_verify(
         q, k, v, g, beta, A_log, dt_bias, lower_bound, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
     )  # fmt: skip
+    norm_eps = check_float("norm_eps", norm_eps)
     call = StepCall(
         inputs, resolve_output(out, inputs), state_pool, state_indices,
-        conv_weight, conv_pool, output_gate, norm_weight, float(norm_eps), gate_activation,
+        conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
     check_stages(call)
     _check_commit(state_pool, conv_pool, records, state_indices, num_accepted)
     tokens, batch = q.shape[0], state_indices.shape[0]
     if not batch <= tokens <= batch * records.capacity or tokens % max(batch, 1):
         raise ValueError(
-            f"each request needs the same number of tokens, from 1 to the records' capacity of "
-            f"{records.capacity}; got {tokens} tokens for {batch} requests"
+            "q must hold the same number of tokens for each row of state_indices, from 1 to the "
+            f"records' capacity of {records.capacity}; got {tokens} tokens for {batch} requests"
         )
     if batch:
         _verify(*inputs, *call[1:], *records, num_accepted)
@@ -96,10 +95,7 @@ def kda_commit(
 
     The arguments are those of `kda_verify`. A row that keeps nothing is not touched.
     """
-    check_rows("state_pool", state_pool, ("slots", "heads", "V", "K"), STATE_DTYPES)
-    if conv_pool is not None:
-        shape = (state_pool.shape[0], "channels", "history")
-        check_rows("conv_pool", conv_pool, shape, ACTIVATION_DTYPES, state_pool.device)
+    check_pools(state_pool, conv_pool)
     _check_commit(state_pool, conv_pool, records, state_indices, num_accepted)
     _commit(state_pool, conv_pool, *records, state_indices, num_accepted)
 

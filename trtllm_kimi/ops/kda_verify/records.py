@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from trtllm_kimi.ops.checks import check_rows
+from trtllm_kimi.ops.checks import check_int, check_rows
+from trtllm_kimi.ops.kda_common import ACTIVATION_DTYPES, STATE_DTYPES
 
 MAX_VERIFY_TOKENS = 8
 
@@ -26,8 +27,8 @@ class DraftRecords(NamedTuple):
         cls, capacity: int, state_pool: torch.Tensor, conv_pool: torch.Tensor | None = None
     ) -> "DraftRecords":
         """Make room for `capacity` tokens in each slot of the pools."""
-        if not 1 <= capacity <= MAX_VERIFY_TOKENS:
-            raise ValueError(f"a verify step takes 1 to {MAX_VERIFY_TOKENS} tokens, got {capacity}")
+        _check_capacity("capacity", check_int("capacity", capacity))
+        check_pools(state_pool, conv_pool)
         slots, heads, value_size, key_size = state_pool.shape
         shape = (slots, heads, capacity, 2 * key_size + value_size)
         steps = state_pool.new_zeros(shape, dtype=_step_dtype(state_pool))
@@ -41,6 +42,14 @@ class DraftRecords(NamedTuple):
         return self.steps.shape[2]
 
 
+def check_pools(state_pool: torch.Tensor, conv_pool: torch.Tensor | None) -> None:
+    """Check the pools against each other, where there are no tokens to check them against."""
+    check_rows("state_pool", state_pool, ("slots", "heads", "V", "K"), STATE_DTYPES)
+    if conv_pool is not None:
+        shape = (state_pool.shape[0], "channels", "history")
+        check_rows("conv_pool", conv_pool, shape, ACTIVATION_DTYPES, state_pool.device)
+
+
 def check_records(
     records: DraftRecords, state_pool: torch.Tensor, conv_pool: torch.Tensor | None
 ) -> None:
@@ -51,11 +60,17 @@ def check_records(
     shape = (slots, heads, "capacity", 2 * key_size + value_size)
     device = state_pool.device
     check_rows("records.steps", records.steps, shape, (_step_dtype(state_pool),), device)
+    _check_capacity("records.steps", records.capacity)
     if conv_pool is not None and records.conv_inputs is not None:
         inputs = (slots, records.capacity, conv_pool.shape[1])
         check_rows("records.conv_inputs", records.conv_inputs, inputs, (conv_pool.dtype,), device)
     elif conv_pool is not None or records.conv_inputs is not None:
         raise ValueError("conv_pool and records.conv_inputs must be given together")
+
+
+def _check_capacity(name: str, capacity: int) -> None:
+    if not 1 <= capacity <= MAX_VERIFY_TOKENS:
+        raise ValueError(f"{name} must allow for 1 to {MAX_VERIFY_TOKENS} tokens, got {capacity}")
 
 
 def _step_dtype(state_pool: torch.Tensor) -> torch.dtype:

@@ -1,10 +1,8 @@
 """The contract of `mla_append`, its checks and its choice of kernel."""
 
-import math
-
 import torch
 
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_float, check_positive, check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM, check_cache, triton_refusal
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.mla_append.call import MlaAppendCall
@@ -45,8 +43,9 @@ def mla_append(
     check_tensor("norm_weight", norm_weight, (LATENT_DIM,), FLOAT_DTYPES, device, dense_from=0)
     check_cache(kv_cache, device, latent.dtype)
     check_tensor("cache_rows", cache_rows, latent.shape[:1], (torch.int32,), device, dense_from=0)
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, got {scale}")
+    eps, scale = check_float("eps", eps), check_positive("scale", scale)
+    if eps < 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
     if q is not None and q_rope is not None:
         check_tensor("q", q, ("G", "H", ROW_DIM), dtype, device, dense_from=0)
         check_tensor("q_rope", q_rope, (*q.shape[:2], ROPE_DIM), dtype, device, dense_from=2)
@@ -70,7 +69,7 @@ def _mla_append(
     scale: float,
 ) -> None:
     call = MlaAppendCall(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
-    tiers = {Tier.TRITON: lambda: triton_refusal(kv_cache)}
+    tiers = {Tier.TRITON: lambda: triton_refusal(kv_cache if quant_q is None else quant_q)}
     if select_tier("mla_append", latent.device, tiers) is Tier.TRITON:
         from trtllm_kimi.ops.mla_append import portable
 

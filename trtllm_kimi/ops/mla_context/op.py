@@ -2,7 +2,8 @@
 
 import torch
 
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
+from trtllm_kimi.ops.aliasing import check_apart
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_int, check_positive, check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, check_cache, triton_refusal
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.mla_context.call import MlaContextCall
@@ -39,7 +40,7 @@ def mla_context(
         cu_seqlens: int32 `[N + 1]`: the running sum of new tokens, from 0 to T.
         cu_kv_lens: int32 `[N + 1]`: the running sum of cached plus new tokens.
         total_kv_len: The last entry of `cu_kv_lens`, on the host.
-        softmax_scale: Multiplies the scores.
+        softmax_scale: Multiplies the scores. Positive.
         kv_scale: The dequantization scale of an E4M3 cache. Otherwise unused.
         out: Contiguous `[T, H, V]`.
     """
@@ -52,13 +53,17 @@ def mla_context(
     check_tensor("block_table", block_table, ("N", "max_blocks"), int32, device, dense_from=1)
     for name, sums in (("cu_seqlens", cu_seqlens), ("cu_kv_lens", cu_kv_lens)):
         check_tensor(name, sums, (len(block_table) + 1,), int32, device, dense_from=0)
+    check_apart(out, ("q", "kv_cache"), (q, kv_cache))
+    softmax_scale = check_positive("softmax_scale", softmax_scale)
+    kv_scale = check_positive("kv_scale", kv_scale) if kv_cache.dtype == FP8 else 1.0
+    total_kv_len = check_int("total_kv_len", total_kv_len)
     capacity = block_table.numel() * kv_cache.shape[1]
     if not len(q) <= total_kv_len <= capacity:
         raise ValueError(f"total_kv_len must be in [{len(q)}, {capacity}], got {total_kv_len}")
     if out.numel():
         _mla_context(
             q, kv_b_weight, kv_cache, block_table, cu_seqlens, cu_kv_lens, out,
-            total_kv_len, softmax_scale, kv_scale if kv_cache.dtype == FP8 else 1.0,
+            total_kv_len, softmax_scale, kv_scale,
         )  # fmt: skip
 
 

@@ -1,10 +1,9 @@
 """The contract of `mla_decode`, its checks and its choice of kernel."""
 
-import math
-
 import torch
 
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
+from trtllm_kimi.ops.aliasing import check_apart
+from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_float, check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROW_DIM, check_cache, triton_refusal
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.mla_decode import hopper
@@ -49,6 +48,7 @@ def mla_decode(
         `out`, which by default is bf16 for an E4M3 cache.
     """
     _check_inputs(q, kv_cache, block_table, seq_lens)
+    q = q.contiguous()
     device, out_shape = q.device, (*q.shape[:-1], LATENT_DIM)
     bmm1 = _split_scale("bmm1_scale", bmm1_scale, device)
     bmm2 = _split_scale("bmm2_scale", bmm2_scale, device)
@@ -57,10 +57,11 @@ def mla_decode(
         out = torch.empty(out_shape, dtype=out_dtypes[0], device=device)
     else:
         check_tensor("out", out, out_shape, out_dtypes, device, dense_from=0)
+        check_apart(out, ("q", "kv_cache"), (q, kv_cache))
     if workspace is not None:
         check_tensor("workspace", workspace, ("bytes",), (torch.uint8,), device, dense_from=0)
     if out.numel():
-        _mla_decode(q.contiguous(), kv_cache, block_table, seq_lens, *bmm1, *bmm2, out, workspace)
+        _mla_decode(q, kv_cache, block_table, seq_lens, *bmm1, *bmm2, out, workspace)
     return out
 
 
@@ -84,9 +85,7 @@ def _split_scale(
 ) -> tuple[float, torch.Tensor | None]:
     """An op schema has no unions, so a scale travels as a float and an optional tensor."""
     if not isinstance(scale, torch.Tensor):
-        if not math.isfinite(scale):
-            raise ValueError(f"{name} must be finite, got {scale}")
-        return float(scale), None
+        return check_float(name, scale), None
     check_tensor(name, scale, scale.shape, (torch.float32,), device)
     if scale.numel() == 0:
         raise ValueError(f"{name} must not be empty")

@@ -1,14 +1,15 @@
 """The contract of `gated_rms_norm`, its checks and its choice of kernel."""
 
-import math
-
 import torch
 
-from trtllm_kimi.ops.checks import check_rows, check_tensor
+from trtllm_kimi.ops.aliasing import check_apart
+from trtllm_kimi.ops.checks import check_positive, check_rows, check_tensor
 from trtllm_kimi.ops.kda_common import ACTIVATION_DTYPES
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.norm import reference
 from trtllm_kimi.ops.tiers import Tier, select_tier
+
+_INPUTS = ("x", "gate")
 
 
 def gated_rms_norm(
@@ -28,7 +29,7 @@ def gated_rms_norm(
         weight: `[V]`, shared by the heads.
         eps: Positive.
         activation: "sigmoid" for KDA, "silu" for GDN.
-        out: Where to write the result. It may be `x`.
+        out: Where to write the result. It may be `x` or `gate`.
 
     Returns:
         `[T, H, V]` in `x`'s dtype.
@@ -39,6 +40,7 @@ def gated_rms_norm(
         out = x.new_empty(x.shape)
     else:
         check_rows("out", out, x.shape, (x.dtype,), x.device)
+        check_apart(out, _INPUTS, (x, gate), in_place=_INPUTS)
     _run(x, gate, weight, float(eps), activation, out)
     return out
 
@@ -49,10 +51,9 @@ def check_norm(
     """Check the norm's arguments for an input like `x`."""
     check_tensor("output gate", gate, x.shape, ACTIVATION_DTYPES, x.device, dense_from=1)
     check_tensor("norm weight", weight, x.shape[2:], ACTIVATION_DTYPES, x.device, dense_from=0)
-    if not 0 < eps < math.inf:
-        raise ValueError(f"the norm's eps must be positive and finite, got {eps}")
-    if activation not in reference.ACTIVATIONS:
-        raise ValueError(f"the gate's activation must be 'sigmoid' or 'silu', got {activation!r}")
+    check_positive("norm eps", eps)
+    if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
+        raise ValueError(f"gate activation must be 'sigmoid' or 'silu', got {activation!r}")
 
 
 @mutating_op("gated_rms_norm", "out")

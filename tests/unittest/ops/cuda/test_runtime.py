@@ -54,7 +54,7 @@ def test_source_headers_and_macros_are_all_in_the_key(source):
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:500], lambda b: b[:-1] + b"?"])
 def test_damaged_entry_is_rebuilt(source, cache, damage):
     cubin = compiler.build(source, ONCE)
-    [entry] = cache.iterdir()
+    [entry] = cache.glob("*/*")
     sound = entry.read_bytes()
     entry.write_bytes(damage(sound))
     assert compiler.build(source, ONCE) == cubin
@@ -70,7 +70,7 @@ def test_racing_builds_agree_and_leave_one_entry(source, cache):
     with ThreadPoolExecutor(4) as pool:
         cubins = set(pool.map(lambda _: compiler.build(source, ONCE), range(4)))
     assert len(cubins) == 1
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.glob("*/*"))) == 1
 
 
 def test_kernel_that_does_not_build_falls_back_with_one_warning(source, caplog):
