@@ -1,14 +1,18 @@
 """MLA decode, ours and the peers', on an `MlaProblem`. Only the peers may plan untimed."""
 
+import importlib
+
 import torch
 
 from trtllm_kimi.bench import peers
 from trtllm_kimi.bench.comparison import Call, Contender, Unavailable
 from trtllm_kimi.bench.mla_problem import SOFTMAX_SCALE, MlaProblem
 from trtllm_kimi.ops import mla_decode
-from trtllm_kimi.ops.latent import LATENT_DIM
+from trtllm_kimi.ops.latent import LATENT_DIM, ROW_DIM
 from trtllm_kimi.ops.mla_decode.call import workspace_size
 from trtllm_kimi.ops.tiers import capability, multiprocessor_count
+
+_FLASHINFER_WORKSPACE_BYTES = 128 << 20
 
 
 def ours(problem: MlaProblem) -> Call:
@@ -18,13 +22,13 @@ def ours(problem: MlaProblem) -> Call:
     return lambda: (mla_decode(*problem, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
 
 
-def _require_flash_mla(problem: MlaProblem) -> None:
+def _require_hopper(problem: MlaProblem) -> None:
     if capability(problem.q.device) != (9, 0):
         raise Unavailable("it runs on Hopper only")
 
 
 def _flash_mla_fp8(problem: MlaProblem) -> Call:
-    _require_flash_mla(problem)
+    _require_hopper(problem)
     ops = peers.vllm_ops("_flashmla_extension_C")
     q, kv_cache, block_table, seq_lens = problem
     _, tokens, heads, _ = q.shape
@@ -36,13 +40,37 @@ def _flash_mla_fp8(problem: MlaProblem) -> Call:
 
 def _flash_mla_bf16(problem: MlaProblem) -> Call:
     """On an FP8 problem it reads the same values from a bf16 cache, at twice the bytes."""
-    _require_flash_mla(problem)
+    _require_hopper(problem)
     decode = peers.vllm_ops("_flashmla_C").dense_decode_fwd
     q, kv_cache = problem.q.bfloat16(), problem.kv_cache.bfloat16().unsqueeze(2)
     causal = q.shape[1] > 1
     step = q, kv_cache, LATENT_DIM, problem.seq_lens, problem.block_table, SOFTMAX_SCALE, causal
     plan = decode(*step, None, None, None)[2:]
     return lambda: decode(*step, *plan, None)[:1]
+
+
+def _flashinfer_bf16(problem: MlaProblem) -> Call:
+    """Its fa3 backend, also on a bf16 cache. nvcc builds it at the first call."""
+    _require_hopper(problem)
+    mla = importlib.import_module("flashinfer.mla")
+    q, kv_cache, block_table, seq_lens = problem
+    batch, tokens, heads, _ = q.shape
+    workspace = torch.empty(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
+    wrapper = mla.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
+    starts = tokens * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    wrapper.plan(
+        metadata=mla.MLAPlanMetadata.dense(starts, block_table, seq_lens),
+        num_heads=heads,
+        head_dim_ckv=LATENT_DIM,
+        head_dim_kpe=ROW_DIM - LATENT_DIM,
+        page_size=kv_cache.shape[1],
+        causal=tokens > 1,
+        sm_scale=SOFTMAX_SCALE,
+        q_data_type=torch.bfloat16,
+        kv_data_type=torch.bfloat16,
+    )
+    q, kv_cache = q.flatten(0, 1).bfloat16(), kv_cache.bfloat16()
+    return lambda: (wrapper.run(query=q, kv_cache=kv_cache),)
 
 
 def _vllm_triton(problem: MlaProblem) -> Call:
@@ -71,4 +99,5 @@ def _vllm_triton(problem: MlaProblem) -> Call:
 
 FLASH_MLA_FP8 = Contender("FlashMLA FP8", _flash_mla_fp8)
 FLASH_MLA_BF16 = Contender("FlashMLA bf16", _flash_mla_bf16)
+FLASHINFER_BF16 = Contender("FlashInfer bf16", _flashinfer_bf16)
 VLLM_TRITON = Contender("vLLM Triton", _vllm_triton)

@@ -1,4 +1,4 @@
-"""`mla_decode` beside vLLM's FlashMLA and Triton kernels."""
+"""`mla_decode` beside FlashInfer, and vLLM's FlashMLA and Triton kernels."""
 
 import functools
 import random
@@ -8,7 +8,13 @@ import torch
 
 from trtllm_kimi.bench.benchmark import Benchmark
 from trtllm_kimi.bench.comparison import Case, Comparison, Traffic, each_tier
-from trtllm_kimi.bench.mla_contenders import FLASH_MLA_BF16, FLASH_MLA_FP8, VLLM_TRITON, ours
+from trtllm_kimi.bench.mla_contenders import (
+    FLASH_MLA_BF16,
+    FLASH_MLA_FP8,
+    FLASHINFER_BF16,
+    VLLM_TRITON,
+    ours,
+)
 from trtllm_kimi.bench.mla_problem import Shape, mla_case
 from trtllm_kimi.bench.results import Metric
 from trtllm_kimi.ops.latent import FP8
@@ -38,8 +44,10 @@ def benchmarks() -> list[Benchmark]:
     """Return the suite's tables."""
     tiers = each_tier(ours)
     with_fp8 = [*tiers, FLASH_MLA_FP8]
-    everyone = [*with_fp8, FLASH_MLA_BF16, VLLM_TRITON]
-    to_fp8, to_bf16 = ("hopper", FLASH_MLA_FP8.name), ("hopper", FLASH_MLA_BF16.name)
+    bf16_peers = [FLASH_MLA_BF16, FLASHINFER_BF16]
+    everyone = [*with_fp8, *bf16_peers, VLLM_TRITON]
+    to_fp8 = ("hopper", FLASH_MLA_FP8.name)
+    to_bf16 = [("hopper", peer.name) for peer in bf16_peers]
     against_fp8 = functools.partial(_compare, contenders=with_fp8, ratios=[to_fp8])
     return [
         _compare(
@@ -47,7 +55,7 @@ def benchmarks() -> list[Benchmark]:
             "MLA decode, FP8 cache",
             _cases(SHAPES),
             everyone,
-            ratios=[to_fp8, to_bf16, ("triton", VLLM_TRITON.name), ("hopper", "floor")],
+            ratios=[to_fp8, *to_bf16, ("triton", VLLM_TRITON.name), ("hopper", "floor")],
         ),
         against_fp8("ragged", "MLA decode, FP8 cache, ragged batches", _cases(_ragged_shapes())),
         against_fp8("heads", "MLA decode, FP8 cache, other head counts", _cases(_HEAD_COUNTS)),
@@ -57,8 +65,8 @@ def benchmarks() -> list[Benchmark]:
             "bf16",
             "MLA decode, bf16 cache",
             _cases(SHAPES, torch.bfloat16),
-            [*tiers, FLASH_MLA_BF16],
-            ratios=[to_bf16],
+            [*tiers, *bf16_peers],
+            ratios=to_bf16,
         ),
         _compare(
             "errors",
