@@ -106,9 +106,15 @@ def test_places_never_outnumber_the_scans_lanes():
         assert cut is None or 4 <= cut.places(tokens, rows) <= 32
 
 
-def test_k3s_variant_builds_without_spills_or_serialised_wgmma():
+@pytest.mark.parametrize(
+    "variant",
+    [(launch.Gate.RAW_BOUNDED, False, False), (launch.Gate.RAW_SOFTPLUS, True, True)],
+    ids=["k3", "gdn"],
+)
+def test_variant_builds_without_spills_or_serialised_wgmma(variant):
     pytest.importorskip("cuda.bindings")
-    kernel = launch.chunks_kernel(launch.Gate.RAW_BOUNDED, False)
+    kernel = launch.chunks_kernel(*variant)
     _, log = compile_cubin(kernel.source, kernel.defines)
     assert " 0 bytes spill stores" in log, log
+    assert "Used 128 registers" in log, log  # with fewer, a role would wait for ever for its share
     assert "(C75" not in log, log

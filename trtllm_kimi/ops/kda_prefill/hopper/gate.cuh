@@ -24,7 +24,8 @@ DEVICE float gate_slope(float rate) { return GATE == RAW_BOUNDED ? -LOG2E * rate
 DEVICE void load_gate_constants(const Params& p, Shared& shared, int head, int channel) {
   if constexpr (!GATE_IS_RAW) return;
   const float rate = fast_exp2(LOG2E * p.a_log[head]);
-  const float bias = p.dt_bias.data ? p.dt_bias[head * HEAD_SIZE + channel] : 0.f;
+  const float bias =
+      p.dt_bias.data ? p.dt_bias[GATE_PER_HEAD ? head : head * HEAD_SIZE + channel] : 0.f;
   float2& pair = shared.gate_bias[channel / 16][channel % 8];
   (channel & 8 ? pair.y : pair.x) = gate_slope(rate) * bias;
   if (channel == 0) shared.gate_rate = rate;

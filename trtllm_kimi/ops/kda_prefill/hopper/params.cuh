@@ -5,6 +5,8 @@
 // What `g` holds. GATE, a macro, is one of these.
 enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY, LOG_DECAY_FP32 };
 // ANY_DECAY, also a macro, is 0 only if no token's log decay lies below -5.
+// GATE_PER_HEAD, the third, selects GDN: `g` is [T, H] of either type, and heads may share q and k.
+static_assert(!GATE_PER_HEAD || (ANY_DECAY && GATE != LOG_DECAY_FP32));
 
 constexpr int HEAD_SIZE = 128;
 constexpr int STATE_SIZE = HEAD_SIZE * HEAD_SIZE;
@@ -45,7 +47,7 @@ struct Piece {
 };
 
 struct Params {
-  TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, H * 128], in boxes of [16, 64]
+  TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, heads * 128], in [16, 64] boxes
   // Scratch for cut sequences, indexed by a piece's place (task.cuh).
   Piece* pieces;    // [places, H]
   int* progress;    // [H]: the scan's blocks that are done; then [places]: whether there is a map
@@ -60,6 +62,7 @@ struct Params {
   int tokens, heads, rows, slots, snapshots;
   int normalize, beta_is_raw;
   float scale, lower_bound;
+  int group;  // the heads that share one of q and k; 1 unless GATE_PER_HEAD
 
   DEVICE Piece& piece(int place, int head) const { return pieces[place * heads + head]; }
   DEVICE int& is_mapped(int place) const { return progress[heads + place]; }

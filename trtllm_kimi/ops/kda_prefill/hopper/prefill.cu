@@ -1,5 +1,5 @@
-// KDA prefill: a block takes one head of one sequence, or of one piece of it. Eight warps prepare
-// chunks side by side, and eight walk the recurrence. docs/kda-prefill.md derives the method.
+// KDA and GDN prefill: a block takes one head of one sequence, or of one piece of it. Eight warps
+// prepare chunks side by side, and eight walk the recurrence. docs/kda-prefill.md has the method.
 #include "recurrence.cuh"
 #include "scan.cuh"
 #include "solve.cuh"
@@ -30,12 +30,20 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
 
     u32 beta;
     Pairs pairs;
+    TokenDecays token_decays;
     if (now.count() > 0) {
       beta = load_beta(p, task, now);
       if constexpr (GATE == LOG_DECAY_FP32) load_fp32_gates(p, task, tiles, now);
+      const float head_gate = GATE_PER_HEAD ? load_head_gate(p, task, now) : 0.f;
       inputs_landed.wait(parity);
       blank_tail(tiles, KEYS, LAST_COPIED_INPUT, now.count());
-      pairs = apply_decays(shared, gate, tiles, shared.factors[stage]);
+      if constexpr (GATE_PER_HEAD) {
+        const HeadDecays decays(shared, gate, head_gate, now.count());
+        pairs = decayed_products(decays, tiles);
+        token_decays = decays.of_tokens();
+      } else {
+        pairs = apply_decays(shared, gate, tiles, shared.factors[stage]);
+      }
     }
 
     const u32 next_chunk = chunk + PREPARATION_WARPS, next_stage = next_chunk % STAGES;
@@ -49,7 +57,8 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
       request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, next_tiles, next, inputs_landed);
 
     if (now.count() > 0) {
-      solve_chunk(p, pairs, beta, shared.factors[stage]);
+      solve_chunk(p, pairs, token_decays, beta, shared.factors[stage]);
+      if constexpr (GATE_PER_HEAD) decay_factors(token_decays, shared.factors[stage]);
       values_landed.wait(parity);
       blank_tail(tiles, VALUES, VALUES, now.count());
       fence_async_shared();

@@ -7,6 +7,13 @@ DEVICE float4 token_factors(const float (&table)[4][4]) {
   return *reinterpret_cast<const float4*>(table[lane_index() % 4]);
 }
 
+// The chunk's decay for a thread's four columns among the 16 channels of `step`.
+DEVICE float4 channel_decays(const Factors& factors, int step) {
+  if constexpr (GATE_PER_HEAD)
+    return {factors.head_decay, factors.head_decay, factors.head_decay, factors.head_decay};
+  return reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
+}
+
 // A stage as this thread's instructions take it.
 struct Operands {
   u64 readers, writers, mixers;
@@ -15,7 +22,7 @@ struct Operands {
   DEVICE Operands(const Shared& shared) {
     const u32 tiles = shared_address(shared.tiles[0]), lane = lane_index();
     readers = matrix_descriptor<128>(tiles);
-    writers = matrix_descriptor<128>(tiles + GATES * TILE_PITCH, 1024, HALF_PITCH);
+    writers = matrix_descriptor<128>(tiles + WRITERS * TILE_PITCH, 1024, HALF_PITCH);
     mixers = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 256, 128);
     values =
         tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
@@ -68,8 +75,7 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   const float4 query_scale = token_factors(factors.query_scale);
   float4 decay[8];
 #pragma unroll
-  for (int step = 0; step < 8; ++step)
-    decay[step] = reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
+  for (int step = 0; step < 8; ++step) decay[step] = channel_decays(factors, step);
   if constexpr (ANY_DECAY) state.decay(decay);
   wgmma_wait<0>();
   pin(mixed);

@@ -3,7 +3,7 @@
 // Keys and queries stay unnormalized in the tiles: their norms fall out of the pair products, and
 // enter here and in the recurrence as one factor a token.
 #pragma once
-#include "decay.cuh"
+#include "head_decay.cuh"
 
 constexpr float NORM_EPSILON = 1e-6f;
 
@@ -46,8 +46,9 @@ DEVICE void invert(float (&within)[4], float (&across)[4]) {
 }
 
 // Lane i brings token i's beta as stored. Past the chunk's end it is of no account: the key is
-// zero.
-DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Factors& factors) {
+// zero. `decays` is only read with a gate a head.
+DEVICE void solve_chunk(const Params& p, const Pairs& pairs, const TokenDecays& decays,
+                        u32 beta_bits, Factors& factors) {
   const int lane = lane_index(), g = lane / 4, c = lane % 4;
   const auto inverse_norm = [&](float even, float odd) {
     return p.normalize ? fast_rsqrt((g % 2 ? odd : even) + NORM_EPSILON) : 1.f;
@@ -92,7 +93,8 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Fact
 
   invert(within, across);
   // The readout is a product that cancels for parallel keys, so it takes `solve` in two parts.
-  u32 solve[4] = {}, remainder[4] = {};
+  // Undecayed keys write the state with updates that are taken to the chunk's end instead.
+  u32 solve[4] = {}, remainder[4] = {}, decayed[4] = {};
   const auto set_block = [&](int row_half, int column_half, float even, float odd) {
     even *= row_scale[row_half] * column_beta[2 * column_half];
     odd *= row_scale[row_half] * column_beta[2 * column_half + 1];
@@ -100,11 +102,15 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, u32 beta_bits, Fact
     solve[block] = pack_bf16(even, odd);
     const float2 rounded = unpack_bf16(solve[block]);
     remainder[block] = pack_bf16(even - rounded.x, odd - rounded.y);
+    if constexpr (GATE_PER_HEAD) {
+      const float to_end = decays.to_end[row_half];
+      decayed[block] = pack_bf16(even * to_end, odd * to_end);
+    }
   };
   set_block(0, 0, within[0], within[1]);
   set_block(1, 0, across[0], across[1]);
   set_block(1, 1, within[2], within[3]);
-  stmatrix(shared_address(factors.solve) + 16 * lane, solve);
+  stmatrix(shared_address(factors.solve) + 16 * lane, GATE_PER_HEAD ? decayed : solve);
 
   const u32 met_across =
       pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]);

@@ -19,6 +19,8 @@ constexpr float FRAME_SCALE = float(u64(1) << FRAME);
 // The layout is [2 halves of the channels][4 tiles][16 tokens][128 bytes, swizzled], which makes
 // KEYS and QUERIES together one 32-row operand.
 enum Tile { KEYS, QUERIES, GATES, VALUES };
+// With a gate a head, k and q are not rewritten, k also writes the state, and GATES goes unused.
+constexpr Tile WRITERS = GATE_PER_HEAD ? KEYS : GATES;
 constexpr u32 TILE_PITCH = CHUNK * 128, HALF_PITCH = 4 * TILE_PITCH;
 
 // Where channels 8 * octet to 8 * octet + 7 of a token lie.
@@ -40,9 +42,12 @@ struct alignas(128) Factors {
   u16 solve[CHUNK * CHUNK];    // residuals to updates
   u16 readout[CHUNK * CHUNK];  // residuals to outputs
   // All indexed [column_owner][column_rank]. The 4 spare entries keep owners in different banks.
-  float decay[4][32 + 4];   // by channel, over the whole chunk
-  float key_scale[4][4];    // by token: 1 / |k|
-  float query_scale[4][4];  // scale / |q|
+  union {
+    float decay[4][32 + 4];  // by channel, over the whole chunk
+    float head_decay;        // the same, with a gate a head
+  };
+  float key_scale[4][4];    // by token: 1 / |k|, times any decay that the tile lacks
+  float query_scale[4][4];  // scale / |q|, likewise
   float beta[4][4];
 };
 

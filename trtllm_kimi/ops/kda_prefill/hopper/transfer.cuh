@@ -21,8 +21,12 @@ DEVICE int first_token(const Params& p, const Task& task, int tile, Cursor at) {
   return is_zero ? p.tokens : task.origin + at.position;
 }
 
-// fp32 gates would not fit their tile, so the copy engine leaves them out.
-constexpr int LAST_COPIED_INPUT = GATE == LOG_DECAY_FP32 ? QUERIES : GATES;
+DEVICE int first_channel(const Params& p, const Task& task, int tile) {
+  return (GATE_PER_HEAD && tile <= QUERIES ? task.head / p.group : task.head) * HEAD_SIZE;
+}
+
+// The copy engine leaves out fp32 gates, which would not fit their tile, and a gate a head.
+constexpr int LAST_COPIED_INPUT = GATE == LOG_DECAY_FP32 || GATE_PER_HEAD ? QUERIES : GATES;
 DEVICE const float* fp32_gates(const Params& p) { return static_cast<float*>(p.g.data); }
 
 // By one lane.
@@ -33,7 +37,7 @@ DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor a
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
     tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
-             {task.head * HEAD_SIZE + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
+             {first_channel(p, task, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
 }
 
 // Into L2, since the warp will wait for them.
@@ -63,9 +67,18 @@ DEVICE void load_fp32_gates(const Params& p, const Task& task, u32 tiles, Cursor
   __syncwarp();
 }
 
-// Lane i gets token i's. The bits are not looked at here, so that nothing waits for them yet.
+// Of a value for each token and head, lane i takes token i's, or the chunk's last.
+DEVICE i64 lane_token(const Task& task, Cursor at) {
+  return task.origin + at.position + min(lane_index(), at.count() - 1);
+}
+
+DEVICE float load_head_gate(const Params& p, const Task& task, Cursor at) {
+  return p.g[lane_token(task, at) * p.g_pitch + task.head];
+}
+
+// The bits are not looked at here, so that nothing waits for them yet.
 DEVICE u32 load_beta(const Params& p, const Task& task, Cursor at) {
-  const i64 token = task.origin + at.position + min(lane_index(), at.count() - 1);
+  const i64 token = lane_token(task, at);
   const void* from = (p.beta + (token * p.beta_pitch + task.head)).data;
   return p.beta.is_bf16() ? *static_cast<const u16*>(from) : *static_cast<const u32*>(from);
 }
