@@ -133,7 +133,9 @@ def test_maps_keep_a_decay_that_bfloat16_would_round_away(hopper):
 
 
 def test_parallel_keys(hopper):
-    case = gdn_case(hopper, [80], biases=(-12, -3))
+    # The error varies with the one key, so it is drawn on the CPU, alike for every device.
+    case = gdn_case(Backend(hopper.tier, torch.device("cpu"), hopper.dtype), [80], biases=(-12, -3))
+    case |= {name: x.to(hopper.device) for name, x in case.items() if torch.is_tensor(x)}
     case["k"] = case["k"][:1] + 0.05 * case["k"]
     check(case | {"beta": case["beta"] + 3}, PARALLEL_KEYS_TOLERANCE)
 
