@@ -22,18 +22,18 @@ def check_apart(
     tensors: Iterable[torch.Tensor | None],
     in_place: Collection[str] = (),
 ) -> None:
-    """Raise if `out` overlaps a tensor. Views of one storage may interleave.
+    """Raise if `out` shares a byte with another view of its storage. Their rows may interleave.
 
     Args:
         out: Checked to have dense rows along axis 0, as are the others.
-        names: The tensors' names. Any tensors beyond them are ignored.
+        names: The tensors' names.
         tensors: The op's other arguments.
         in_place: The names of those that `out` may coincide with exactly.
     """
     if torch.compiler.is_compiling():
         return  # traced tensors have no addresses
     storage = out.untyped_storage()
-    for name, tensor in zip(names, tensors, strict=False):
+    for name, tensor in zip(names, tensors, strict=True):
         if tensor is None or tensor.untyped_storage() is not storage:
             continue
         if tensor is out and name in in_place:
@@ -41,14 +41,12 @@ def check_apart(
         if out.numel() == 0 or tensor.numel() == 0:
             continue
         ours, theirs, distance = _rows(out), _rows(tensor), tensor.data_ptr() - out.data_ptr()
-        if name in in_place and distance == 0 and ours == theirs:
+        if name in in_place and distance == 0 and ours == theirs and tensor.shape == out.shape:
             continue
         if _meet(ours, theirs, distance):
             if name in in_place:
-                raise ValueError(
-                    f"out overlaps {name}: it must be {name} exactly, or apart from it"
-                )
-            raise ValueError(f"out overlaps {name}, on which the op cannot run in place")
+                raise ValueError(f"out shares memory with {name}, but is not exactly {name}")
+            raise ValueError(f"out shares memory with {name}, on which the op cannot run in place")
 
 
 def _rows(tensor: torch.Tensor) -> _Rows:

@@ -41,7 +41,7 @@ def causal_conv_prefill(
         initial_state_indices: `[N]`, read-only slots that resumed rows start from.
         snapshot_positions: `[N, S]`, token counts after which a window is saved.
         snapshot_indices: `[N, S]`, the slots that receive those windows.
-        out: Where to write the result. It must not overlap `x`.
+        out: Where to write the result. It must share no memory with `x`.
 
     Returns:
         `[T, C]` in `x`'s dtype.

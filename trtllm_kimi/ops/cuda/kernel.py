@@ -74,6 +74,9 @@ class Kernel:
             raise compiler.BuildError(
                 f"{self.name} takes {function.params_bytes} bytes, but its format packs {packed}"
             )
+        # On a slice of a GPU, a kernel may load and yet have no room for one cluster.
+        if function.resident_blocks() == 0:
+            raise compiler.BuildError(f"{device} has no room for {self.name}'s blocks")
         self._loaded[device] = function, struct.Struct(f"{self.params}{padding}x")
         return self._loaded[device]
 

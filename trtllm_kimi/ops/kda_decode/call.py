@@ -31,7 +31,7 @@ class StepCall(NamedTuple):
 
 
 def check_stages(call: StepCall) -> None:
-    """Check the pools, the stages before and after the recurrence, and where `out` lies."""
+    """Check the pools, and the optional stages before and after the recurrence."""
     check_state_pool(call.state_pool, call.inputs)
     q, _, v = call.inputs[:3]
     if call.conv_weight is not None and call.conv_pool is not None:
@@ -47,6 +47,10 @@ def check_stages(call: StepCall) -> None:
         check_norm(call.output_gate, call.norm_weight, call.norm_eps, call.gate_activation, v)
     elif call.output_gate is not None or call.norm_weight is not None:
         raise ValueError("output_gate and norm_weight must be given together")
+
+
+def check_aliases(call: StepCall) -> None:
+    """Check where a caller's `out` lies, after `check_stages`."""
     read = (*call.inputs[:5], call.output_gate, call.state_pool, call.conv_pool)
     check_apart(call.out, _READ, read, _IN_PLACE)
 

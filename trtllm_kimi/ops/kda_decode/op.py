@@ -2,9 +2,10 @@
 
 import torch
 
+from trtllm_kimi.ops.checks import check_float
 from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, resolve_output
 from trtllm_kimi.ops.kda_decode import hopper, reference
-from trtllm_kimi.ops.kda_decode.call import StepCall, check_stages, kernel_refusal
+from trtllm_kimi.ops.kda_decode.call import StepCall, check_aliases, check_stages, kernel_refusal
 from trtllm_kimi.ops.library import mutating_op
 from trtllm_kimi.ops.pool_rows import check_indices
 from trtllm_kimi.ops.tiers import Tier, select_tier
@@ -58,7 +59,7 @@ def kda_decode(
         norm_weight: `[V]`.
         norm_eps: Added to the mean square.
         gate_activation: "sigmoid" for KDA, "silu" for GDN.
-        out: Where to write the result.
+        out: Where to write the result. It may be `v` or `output_gate` itself.
 
     Returns:
         `[B, H, V]` in `v`'s dtype.
@@ -67,11 +68,14 @@ def kda_decode(
         q, k, v, g, beta, A_log, dt_bias, lower_bound, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
     )  # fmt: skip
+    norm_eps = check_float("norm_eps", norm_eps)
     call = StepCall(
         inputs, resolve_output(out, inputs), state_pool, state_indices,
-        conv_weight, conv_pool, output_gate, norm_weight, float(norm_eps), gate_activation,
+        conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
     check_stages(call)
+    if out is not None:
+        check_aliases(call)
     check_indices("state_indices", state_indices, q.shape[0], q.device)
     _run(*inputs, *call[1:])
     return call.out

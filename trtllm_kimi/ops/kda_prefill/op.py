@@ -21,6 +21,8 @@ _ALL_ACCEPT = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
 _READ = ("q", "k", "v", "g", "beta", "state_pool")
 # Every tier reads a head's tokens before it writes their outputs.
 _IN_PLACE = ("q", "k", "v", "g")
+# A remembered launch holds the scalars' values, which a tensor or an array could change unseen.
+_PLAIN_TYPES = frozenset((float, int, bool, type(None)))
 
 
 def kda_prefill(
@@ -117,15 +119,15 @@ def kda_prefill(
     if plan is not None:
         _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
     launcher = run_beside(out, _dispatch, PrefillCall(inputs, out, state_pool, *tables, plan))
-    # The launcher holds the scalars' values, which a tensor could change unseen.
-    is_plain = not (isinstance(scale, torch.Tensor) or isinstance(lower_bound, torch.Tensor))
-    if plan is not None and launcher is not None and layout is not None and is_plain:
+    if plan is not None and launcher is not None and layout is not None:
         plan._memo["launch"] = layout, launcher
     return out
 
 
 def _layout_of(tensors: list[Any], options: tuple[Any, ...]) -> list[Any] | None:
     """Return all that the checks and the launch read from the arguments, but for addresses."""
+    if not _PLAIN_TYPES.issuperset(map(type, options)):
+        return None
     try:
         layout: list[Any] = [
             None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors
@@ -164,8 +166,8 @@ def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.devi
             f"plan is for {len(plan.lengths)} sequences of {sum(plan.lengths)} tokens in all, "
             f"but the call has {rows} sequences and {tokens} tokens"
         )
-    table = plan.chunk_indices
-    check_tensor("plan.chunk_indices", table, ("chunks", 2), (torch.int32,), device, dense_from=0)
+    table, shape = plan.chunk_indices, (plan.chunks, 2)
+    check_tensor("plan.chunk_indices", table, shape, (torch.int32,), device, dense_from=0)
 
 
 def _dispatch(call: PrefillCall) -> hopper.Launcher | None:

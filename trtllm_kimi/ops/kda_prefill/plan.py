@@ -1,5 +1,6 @@
 """A step's prefill schedule, prepared once on the host for all layers."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,11 @@ class KdaPrefillPlan:
     chunk_indices: torch.Tensor
     # What the op worked out for the step's first layer, to spare the others that work.
     _memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @functools.cached_property
+    def chunks(self) -> int:
+        """The rows that `chunk_indices` must have."""
+        return sum(-(-length // CHUNK_SIZE) for length in self.lengths)
 
     @classmethod
     def build(cls, lengths: Sequence[int], device: torch.device | str) -> "KdaPrefillPlan":

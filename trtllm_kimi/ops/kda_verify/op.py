@@ -3,13 +3,9 @@
 import torch
 
 from trtllm_kimi.ops.checks import check_float
-from trtllm_kimi.ops.kda_common import (
-    KdaInputs,
-    check_inputs,
-    resolve_output,
-)
+from trtllm_kimi.ops.kda_common import KdaInputs, check_inputs, resolve_output
 from trtllm_kimi.ops.kda_decode import hopper
-from trtllm_kimi.ops.kda_decode.call import StepCall, check_stages, kernel_refusal
+from trtllm_kimi.ops.kda_decode.call import StepCall, check_aliases, check_stages, kernel_refusal
 from trtllm_kimi.ops.kda_verify import reference
 from trtllm_kimi.ops.kda_verify.records import DraftRecords, check_pools, check_records
 from trtllm_kimi.ops.library import mutating_op
@@ -71,6 +67,8 @@ def kda_verify(
         conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
     check_stages(call)
+    if out is not None:
+        check_aliases(call)
     _check_commit(state_pool, conv_pool, records, state_indices, num_accepted)
     tokens, batch = q.shape[0], state_indices.shape[0]
     if not batch <= tokens <= batch * records.capacity or tokens % max(batch, 1):

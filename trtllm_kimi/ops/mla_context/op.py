@@ -46,6 +46,8 @@ def mla_context(
     """
     check_tensor("q", q, ("T", "H", "K + 64"), FLOAT_DTYPES, dense_from=0)
     device, dtype, int32 = q.device, (q.dtype,), (torch.int32,)
+    if q.shape[2] < ROPE_DIM:
+        raise ValueError(f"q must have at least {ROPE_DIM} columns, got {q.shape[2]}")
     check_tensor("out", out, (*q.shape[:2], "V"), dtype, device, dense_from=0)
     weight_shape = (q.shape[1], q.shape[2] - ROPE_DIM + out.shape[2], LATENT_DIM)
     check_tensor("kv_b_weight", kv_b_weight, weight_shape, dtype, device, dense_from=0)

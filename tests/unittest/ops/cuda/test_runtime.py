@@ -93,6 +93,20 @@ def test_missing_driver_is_a_refusal(source):
 
 
 @pytest.mark.hopper
+def test_image_that_the_driver_rejects_is_a_refusal(source):
+    with mock.patch.object(compiler, "build", return_value=b"no cubin".ljust(256)):
+        reason = Kernel(source, "add", "P", 32).refusal(torch.device("cuda"))
+    assert "cuModuleLoadData failed" in reason
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+def test_kernel_with_no_room_on_the_device_is_a_refusal(source):
+    function = mock.Mock(params_bytes=8, resident_blocks=lambda: 0)
+    with mock.patch("trtllm_kimi.ops.cuda.kernel.load_function", return_value=function):
+        assert "no room" in Kernel(source, "add", "P", 32).refusal(torch.device("cuda:0"))
+
+
+@pytest.mark.hopper
 def test_format_that_does_not_fit_the_struct_is_a_refusal(source):
     assert "packs 16" in Kernel(source, "add", "PP", 32, defines=ONCE).refusal(torch.device("cuda"))
 

@@ -46,6 +46,7 @@ FAULTS = [
     ("plan", lambda x: [3, 4], "plan must be a KdaPrefillPlan"),
     ("plan", lambda x: KdaPrefillPlan.build([7], "cpu"), "plan is for 1 sequences"),
     ("plan", lambda x: KdaPrefillPlan.build([3, 5], "cpu"), "8 tokens in all"),
+    ("plan", lambda x: KdaPrefillPlan((3, 4), TABLE.T), "chunk_indices must have shape"),
     ("out", lambda x: torch.empty(7, 2, 8), "out must have shape"),
 ]
 
@@ -67,3 +68,9 @@ def test_odd_head_size_falls_back_and_says_so_once(caplog):
         check(case)
     [reason] = [line for line in caplog.messages if "from the triton kernel" in line]
     assert "(24, 24)" in reason
+
+
+@pytest.mark.parametrize("lengths", [7, [3, 4.5], [3, -4], "34"])
+def test_plan_needs_whole_lengths(lengths):
+    with pytest.raises((ValueError, TypeError), match="lengths must"):
+        KdaPrefillPlan.build(lengths, "cpu")
