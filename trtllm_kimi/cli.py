@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,23 +18,48 @@ _COMMANDS = {
     "plugin-dir": ("commands.plugin_dir", "print the folder for --custom_module_dirs"),
 }
 
+_USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
+_NO_MEMORY = ("out of memory", "allocate memory")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a subcommand. Return 0, 1 for an error, or 130 after Ctrl-C; bad usage exits with 2."""
+    """Run a subcommand, and return its status.
+
+    That is 0, 1 for an error, 130 after Ctrl-C, or 141 if the output's reader has gone. Bad usage
+    exits with 2.
+    """
     logging.basicConfig(format="%(levelname)s: %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Generated text must print in any locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args = _parse(sys.argv[1:] if argv is None else list(argv))
-        return args.run(args)
+        if sys.stdout is None:  # `print` would drop the results without a word.
+            raise OSError("standard output is closed")
+        try:
+            args = _parse(sys.argv[1:] if argv is None else list(argv))
+            return args.run(args)
+        finally:
+            _flush_output()
     except KeyboardInterrupt:
         print("trtllm-kimi: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # As under `| head`, where programs end quietly.
+        return 141
     except Exception as error:
         if (message := _user_message(error)) is None:
             raise
-        print(f"trtllm-kimi: error: {message}", file=sys.stderr)
+        one_line = " ".join(filter(None, map(str.strip, message.splitlines())))
+        print(f"trtllm-kimi: error: {one_line}", file=sys.stderr)
         return 1
+
+
+def _flush_output() -> None:
+    """Meet a failed write here: at exit, Python would report it as an ignored exception."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # The text stays in the buffer, and needs somewhere to go at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -52,13 +78,17 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def _user_message(error: Exception) -> str | None:
     """Word an error that the user can mend. Any other is a bug, and keeps its traceback."""
-    import pydantic
-    import torch
+    # Nothing is imported that the command did not: the error may be that it cannot be.
+    pydantic, torch = sys.modules.get("pydantic"), sys.modules.get("torch")
+    if pydantic and isinstance(error, pydantic.ValidationError):
+        from trtllm_kimi.json_files import describe
 
-    from trtllm_kimi.json_files import describe
-
-    if isinstance(error, pydantic.ValidationError):
         return describe(error)
-    if isinstance(error, ValueError | OSError | ImportError | MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, _USER_ERRORS):
         return str(error) or type(error).__name__
+    # Only the GPU allocator's error has a class. The CPU's and the driver's are told by their text.
+    if torch and isinstance(error, RuntimeError):
+        text = str(error)
+        if isinstance(error, torch.OutOfMemoryError) or any(cue in text for cue in _NO_MEMORY):
+            return text.partition("\n")[0]
     return None

@@ -1,10 +1,14 @@
 """Reading users' JSON files, and saying in one line what is wrong with them."""
 
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+
+# Bad syntax, an integer of thousands of digits, and nesting deeper than the stack.
+PARSE_ERRORS = (ValueError, RecursionError)
 
 
 def read_text(path: Path) -> str:
@@ -18,9 +22,10 @@ def read_text(path: Path) -> str:
 
 def read_object(path: Path) -> dict[str, Any]:
     """Return the JSON object that a file holds."""
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        value = json.loads(text)
+    except PARSE_ERRORS as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
@@ -37,6 +42,7 @@ def describe(error: ValidationError) -> str:
         elif problem["type"] == "missing":
             reason = "missing"
         else:
-            reason = f"{problem['msg'][0].lower()}{problem['msg'][1:]}, got {problem['input']!r}"
+            rule, value = problem["msg"], reprlib.repr(problem["input"])
+            reason = f"{rule[0].lower()}{rule[1:]}, got {value}"
         problems.append(f"{field}: {reason}" if field else reason)
     return "; ".join(problems)

@@ -18,6 +18,11 @@ def check_weight(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
     """Refuse a checkpoint tensor that is misshapen, or quantized and so meaningless alone."""
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    check_unquantized(name, tensor)
+
+
+def check_unquantized(name: str, tensor: torch.Tensor) -> None:
+    """Refuse a checkpoint tensor of integers or of 8-bit floats."""
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         raise ValueError(f"{name} is stored as {tensor.dtype}; it must be an unquantized float")
 

@@ -1,11 +1,14 @@
 """The `trtllm-kimi` command."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors import SafetensorError
 
 from tests.serving import DEVICES, make_llm, output_ids
 from trtllm_kimi import SamplingParams
@@ -47,13 +50,79 @@ def test_generate_prints_what_the_api_returns(model_dir, tmp_path, capsys):
         (["--token-ids=999"], "prompt 0: token id 999 is outside the vocabulary of 258"),
         (["--token-ids=1", "--top-p=2"], "top_p: input should be less than or equal to 1, got 2.0"),
         (["--token-ids=1", "--device=gpu"], "device: must be 'cpu', 'cuda' or 'cuda:N'"),
+        (["--token-ids="], "prompt 0: it is empty"),
+        (["--token-ids=1", "--kv-cache-tokens=0"], "kv_cache_config.max_tokens: input should be"),
         (["--prompt-file=absent.jsonl"], "absent.jsonl"),
     ],
 )
-def test_an_error_is_one_line(model_dir, capsys, arguments, message):
+def test_an_error_is_one_line_and_comes_before_loading(
+    model_dir, capsys, monkeypatch, arguments, message
+):
+    monkeypatch.setattr("trtllm_kimi.commands.generate.LLM", lambda *_, **__: pytest.fail("loaded"))
     assert generate(model_dir, *arguments) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_two_lists_of_ids_do_not_merge(model_dir, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        generate(model_dir, "--token-ids=[1, 2], [3]")
+    assert "expected ids such as 1,2,3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [
+        (KeyboardInterrupt(), 130, "trtllm-kimi: interrupted"),
+        (ValueError("one of:\n (1) this\n"), 1, "trtllm-kimi: error: one of: (1) this"),
+        (RuntimeError("CUDA error: out of memory\nAdvice"), 1, "error: CUDA error: out of memory"),
+        (None, 1, "allocate memory"),
+    ],
+)
+def test_a_failure_while_running_is_one_line(monkeypatch, capsys, error, status, line):
+    def fail(args):
+        if error is None:
+            torch.empty(2**60, dtype=torch.uint8)
+        raise error
+
+    monkeypatch.setattr("trtllm_kimi.commands.plugin_dir.run", fail)
+    assert main(["plugin-dir"]) == status
+    [printed] = capsys.readouterr().err.splitlines()
+    assert line in printed
+
+
+def test_a_full_disk_under_the_demo_is_one_line(tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise SafetensorError("No space left on device")
+
+    monkeypatch.setattr("trtllm_kimi.model.random_checkpoint.save_file", fail)
+    assert main(["demo", "--device=cpu", "--save", str(tmp_path)]) == 1
+    assert "model.safetensors: No space left" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [
+        ("", 141, ""),
+        (">/dev/full", 1, "cannot write to standard output: No space left on device"),
+        (">&-", 1, "standard output is closed"),
+    ],
+)
+def test_output_that_cannot_be_written(redirection, status, message):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        ["sh", "-c", f'"$0" -m trtllm_kimi plugin-dir {redirection}', sys.executable],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONUNBUFFERED": "", "LC_ALL": "C"},
+        check=False,
+    )
+    os.close(writer)
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, int(bool(message)))
+    assert message in done.stderr
 
 
 @pytest.mark.parametrize(

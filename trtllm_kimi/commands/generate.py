@@ -1,28 +1,27 @@
 """`trtllm-kimi generate`."""
 
 import argparse
+import functools
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from trtllm_kimi import (
-    LLM,
-    KvCacheConfig,
-    NGramDecodingConfig,
-    RequestOutput,
-    SamplingParams,
-)
+from trtllm_kimi import LLM, KvCacheConfig, RequestOutput, SamplingParams
 from trtllm_kimi.commands.prompt_file import read_prompts
+from trtllm_kimi.executor.prompts import make_requests
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.executor.tokenizer import load_tokenizer
+from trtllm_kimi.model.config import read_config
 
 
 def _token_ids(text: str) -> list[int]:
+    inside = text.strip().removeprefix("[").removesuffix("]")  # Two lists must not merge into one.
     try:
-        return [int(word) for word in re.findall(r"[^\s,\[\]]+", text)]
+        return [int(word) for word in re.findall(r"[^\s,]+", inside)]
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected ids such as 1,2,3, got {text!r}") from None
 
@@ -77,17 +76,27 @@ def run(args: argparse.Namespace) -> int:
         prompts += read_prompts(source) if isinstance(source, Path) else [source]
     params = SamplingParams(**_fields(args, SamplingParams))
     settings = _fields(args, LlmArgs)
-    settings["kv_cache_config"] = KvCacheConfig(**_fields(args, KvCacheConfig))
+    # As dictionaries, so that an error says whose `dtype` or `max_tokens` it is about.
+    settings["kv_cache_config"] = _fields(args, KvCacheConfig)
     if args.max_draft_len is not None:
-        settings["speculative_config"] = NGramDecodingConfig(max_draft_len=args.max_draft_len)
+        settings["speculative_config"] = {"max_draft_len": args.max_draft_len}
     if args.eager:
         settings["cuda_graph_config"] = None
-    if args.model_dir.is_dir() and any(isinstance(prompt, str) for prompt in prompts):
-        load_tokenizer(args.model_dir, bool(args.trust_remote_code))  # Fail before the long load.
+    model_dir = Path(os.path.expanduser(args.model_dir))
+    _check_prompts(model_dir, LlmArgs(**settings), prompts, params)
 
-    for result in LLM(args.model_dir, **settings).generate(prompts, params):
+    for result in LLM(model_dir, **settings).generate(prompts, params):
         print(_format(result, args.json))
     return 0
+
+
+def _check_prompts(
+    model_dir: Path, settings: LlmArgs, prompts: list[Any], params: SamplingParams
+) -> None:
+    """Refuse a bad prompt now, and not after minutes of loading."""
+    tokenizer = functools.partial(load_tokenizer, model_dir, settings.trust_remote_code)
+    config = read_config(model_dir)
+    make_requests(prompts, [params] * len(prompts), config, settings.max_seq_len, tokenizer)
 
 
 def _fields(args: argparse.Namespace, owner: type[BaseModel]) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trtllm_kimi.json_files import read_text
+from trtllm_kimi.json_files import PARSE_ERRORS, read_text
 
 _KINDS = {"prompt": str, "prompt_token_ids": list}
 _START_OF_VALUE = re.compile(r"[^\s\ufeff]")  # Joined files have a byte-order mark each.
@@ -28,7 +29,7 @@ def _values(path: Path) -> Iterator[Any]:
     while start := _START_OF_VALUE.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
+        except PARSE_ERRORS as error:
             raise ValueError(
                 f'{path} is not JSON ({error}); each line should be like {{"prompt": "Hello"}}'
             ) from None
@@ -42,5 +43,6 @@ def _prompt(record: Any, where: str) -> str | list[int]:
         raise ValueError(f"{where} must be an object with one of {' and '.join(_KINDS)}")
     [key] = keys
     if not isinstance(record[key], _KINDS[key]):
-        raise ValueError(f"{where}: {key} must be a {_KINDS[key].__name__}, got {record[key]!r}")
+        kind, value = _KINDS[key].__name__, reprlib.repr(record[key])
+        raise ValueError(f"{where}: {key} must be a {kind}, got {value}")
     return record[key]

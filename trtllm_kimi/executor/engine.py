@@ -7,7 +7,7 @@ import torch
 from trtllm_kimi.executor.request import Request, keep_logits
 from trtllm_kimi.executor.resources import ResourceManager
 from trtllm_kimi.executor.runner import ModelRunner
-from trtllm_kimi.executor.sampler import sample
+from trtllm_kimi.executor.sampler import NO_TOKEN, sample
 from trtllm_kimi.executor.scheduler import Scheduler
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.executor.stats import RunStats
@@ -64,7 +64,7 @@ class Engine:
 
         starting = [request for request, _ in contexts if not request.is_context]
         if starting or generations:
-            self._sample_and_commit(starting, generations, logits)
+            self._sample_and_commit(starting, generations, logits.to(self.args.device))
 
     def _sample_and_commit(
         self, starting: list[Request], generations: list[tuple[Request, Row]], logits: torch.Tensor
@@ -73,6 +73,13 @@ class Engine:
         owners = [(request, 0) for request in starting]
         owners += [(request, i) for request, row in generations for i in range(len(row.token_ids))]
         tokens = sample(logits, owners)
+        if NO_TOKEN in tokens:
+            request, ahead = owners[tokens.index(NO_TOKEN)]
+            raise FloatingPointError(
+                f"the logits after token {request.length + ahead} of a request with "
+                f"{request.prompt_len} prompt tokens are not finite; "
+                "the checkpoint's weights or its config.json may be damaged"
+            )
         for i, request in enumerate(starting):
             request.extend(tokens[i : i + 1], logits, i)
         first = len(starting)

@@ -2,18 +2,17 @@
 
 import contextlib
 import functools
-import numbers
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trtllm_kimi.executor.engine import Engine
 from trtllm_kimi.executor.memory import allocate_caches, size_caches
+from trtllm_kimi.executor.prompts import Prompt, list_params, list_prompts, make_requests
 from trtllm_kimi.executor.request import Request, RequestOutput
 from trtllm_kimi.executor.runner import ModelRunner
 from trtllm_kimi.executor.settings import LlmArgs, SamplingParams
@@ -23,8 +22,6 @@ from trtllm_kimi.executor.warmup import warm_up
 from trtllm_kimi.model.checkpoint import Checkpoint
 from trtllm_kimi.model.config import read_config
 from trtllm_kimi.model.decoder import KimiForCausalLM
-
-Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
 
 
 class LLM:
@@ -49,7 +46,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.args = args = LlmArgs(**settings)
-        self._model_dir = Path(model).expanduser()
+        self._model_dir = Path(os.path.expanduser(model))
         self._config = read_config(self._model_dir)
         self._lock = threading.Lock()
 
@@ -57,7 +54,7 @@ class LLM:
         meta_model = build(torch.device("meta"), args.torch_dtype)
         sizes = size_caches(args, meta_model)
         checkpoint = Checkpoint(self._model_dir)
-        checkpoint.check_names(meta_model.weight_loaders())
+        checkpoint.check(meta_model.weight_loaders())
 
         with self._on_device():
             real_model = build(args.device, args.torch_dtype)
@@ -92,19 +89,23 @@ class LLM:
 
         Returns:
             A `RequestOutput` for one prompt, or a list of them in the order of `inputs`.
-        """
-        prompts, is_single = _list_prompts(inputs)
-        params = _list_params(sampling_params, len(prompts))
-        requests = []
-        for index, (prompt, prompt_params) in enumerate(zip(prompts, params, strict=True)):
-            token_ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-            try:
-                requests.append(self._make_request(token_ids, prompt_params))
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
 
+        Raises:
+            ValueError: A prompt or its parameters are bad, or it can never fit the cache.
+            FloatingPointError: The model gave logits that are not finite.
+        """
+        engine = self._engine
+        prompts, is_single = list_prompts(inputs)
+        requests = make_requests(
+            prompts,
+            list_params(sampling_params, len(prompts)),
+            self._config,
+            self.args.max_seq_len,
+            lambda: self.tokenizer,
+            engine.resources.check_fits,
+        )
         with self._lock, self._on_device():
-            self._engine.run(requests)
+            engine.run(requests)
         results = [self._result(*pair) for pair in zip(prompts, requests, strict=True)]
         return results[0] if is_single else results
 
@@ -127,28 +128,15 @@ class LLM:
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         device = self.args.device
-        # Pools made in a caller's inference mode could not be written outside it.
+        # Pools made in a caller's inference mode could not be written outside it, and a caller's
+        # autocast would give activations another dtype than the pools'.
         with (
             torch.inference_mode(False),
             torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
             torch.cuda.device(device if device.type == "cuda" else -1),
         ):
             yield
-
-    def _make_request(self, prompt: Any, params: SamplingParams) -> Request:
-        token_ids = _check_token_ids(prompt, self._config.vocab_size)
-        if len(token_ids) >= self.args.max_seq_len:
-            raise ValueError(
-                f"its {len(token_ids)} tokens leave no room for output "
-                f"within max_seq_len ({self.args.max_seq_len})"
-            )
-        if (largest := max(params.stop_token_ids or [0])) >= self._config.vocab_size:
-            raise ValueError(
-                f"stop id {largest} is outside the vocabulary of {self._config.vocab_size}"
-            )
-        request = Request(token_ids, params, self.args.max_seq_len, self._config.eos_token_id)
-        self._engine.resources.check_fits(request)
-        return request
 
     def _result(self, prompt: Any, request: Request) -> RequestOutput:
         result = request.result()
@@ -156,46 +144,3 @@ class LLM:
             result.prompt, completion = prompt, result.outputs[0]
             completion.text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
         return result
-
-
-def _list_prompts(inputs: Any) -> tuple[list[Any], bool]:
-    """Return the prompts, and whether `inputs` was a single one."""
-    inputs = _as_list(inputs)
-    if isinstance(inputs, str):
-        return [inputs], True
-    if not isinstance(inputs, list | tuple):
-        raise TypeError(f"inputs must be text, token ids or a list of those, got {inputs!r}")
-    is_single = len(inputs) > 0 and isinstance(inputs[0], numbers.Number)
-    return ([inputs] if is_single else list(inputs)), is_single
-
-
-def _list_params(params: Any, count: int) -> list[SamplingParams]:
-    if not isinstance(params, list | tuple):
-        params = [SamplingParams() if params is None else params] * count
-    if len(params) != count:
-        raise ValueError(f"got {len(params)} sampling_params for {count} prompts")
-    for item in params:
-        if not isinstance(item, SamplingParams):
-            raise TypeError(f"sampling_params must be SamplingParams, got {type(item).__name__}")
-    return list(params)
-
-
-def _check_token_ids(prompt: Any, vocab_size: int) -> Sequence[int]:
-    token_ids = _as_list(prompt)
-    if not isinstance(token_ids, list | tuple):
-        raise ValueError(f"it must be text or a list of token ids, got {type(prompt).__name__}")
-    if not token_ids:
-        raise ValueError("it is empty")
-    for kind in set(map(type, token_ids)):
-        if kind is bool or not issubclass(kind, numbers.Integral):
-            raise ValueError(f"token ids must be integers, got a {kind.__name__}")
-    for token in (min(token_ids), max(token_ids)):
-        if not 0 <= token < vocab_size:
-            raise ValueError(f"token id {token} is outside the vocabulary of {vocab_size}")
-    return token_ids
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, range):
-        return list(value)
-    return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value

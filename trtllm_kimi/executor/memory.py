@@ -1,13 +1,17 @@
 """Sizing the caches, and refusing what does not fit before anything is allocated."""
 
+import contextlib
 import itertools
 import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from trtllm_kimi.attention_backend.cache import PagedLatentCache
+from trtllm_kimi.executor.sampler import BYTES_PER_DRAWN_LOGIT, MAX_DRAWN_LOGITS
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.mamba import RecurrentStateCache, StateShape
 from trtllm_kimi.model.config import ModelConfig
@@ -15,6 +19,7 @@ from trtllm_kimi.model.decoder import KimiForCausalLM
 
 # A step's temporaries, for each token and each element of the widest row: a few fp32 copies.
 _ACTIVATION_BYTES = 24
+_MEMINFO, _CGROUP_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ def size_caches(args: LlmArgs, meta_model: KimiForCausalLM) -> CacheSizes:
         "weights": sum(tensor.nbytes for tensor in tensors),
         "recurrent states": (slots + 1) * slot_bytes,  # One more for padding rows.
         "a step's activations": args.max_num_tokens * _widest_row(config) * _ACTIVATION_BYTES,
+        "logits and sampling": _logit_bytes(args, config.vocab_size),
         "page table": full_batch * torch.int32.itemsize,
     }
     available = _available_bytes(args.device)
@@ -120,16 +126,36 @@ def _widest_row(config: ModelConfig) -> int:
     return max(
         residuals * config.hidden_size,
         kda.num_heads * kda.head_dim * 3,
+        config.num_attention_heads * (config.qk_nope_head_dim + config.v_head_dim),
         config.intermediate_size,
+        config.num_shared_experts * config.moe_intermediate_size,
         config.num_experts_per_token * config.expert_hidden_size,
     )
 
 
+def _logit_bytes(args: LlmArgs, vocab_size: int) -> int:
+    rows = 2 * (args.max_logit_rows + args.max_sampled_rows)  # Eager steps' and graphs', twice.
+    drawn = min(args.max_sampled_rows * vocab_size, MAX_DRAWN_LOGITS)
+    return rows * vocab_size * args.torch_dtype.itemsize + drawn * BYTES_PER_DRAWN_LOGIT
+
+
 def _available_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return _available_host_bytes()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _available_host_bytes() -> int:
+    """Linux kills a process that takes too much, so heed other programs and a container's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path, pattern, unit in (
+        (_MEMINFO, r"MemAvailable: +(\d+)", 1024),
+        (_CGROUP_LIMIT, r"\d+", 1),
+    ):
+        with contextlib.suppress(OSError):
+            limits += [unit * int(size) for size in re.findall(pattern, path.read_text())]
+    return min(limits)
 
 
 def _gigabytes(size: int) -> str:

@@ -44,6 +44,7 @@ class ModelRunner:
         """Return logits, which the next step may overwrite, and the name of the path taken.
 
         The logits are those of the tokens `context_logit_rows`, then of every generation token.
+        If they are more than `max_logit_rows`, they are on the CPU.
         """
         num_generation_tokens = sum(len(row.token_ids) for row in step.generations)
         batch_size = len(step.generations)
@@ -58,7 +59,8 @@ class ModelRunner:
         # A prompt's last token may be listed twice: to be returned, and to be sampled from.
         most_rows = self._args.max_num_tokens + self._args.max_running
         logit_rows = self.metadata.stage("logit_rows", rows, most_rows)
-        return self.model(self._prepare(step), self.metadata, logit_rows), f"{step.kind}, eager"
+        hidden = self.model.model(self._prepare(step), self.metadata)
+        return self._logits(hidden, logit_rows), f"{step.kind}, eager"
 
     def capture_graphs(self) -> None:
         """Capture every generation shape, on padding rows, which change no request's data."""
@@ -81,6 +83,16 @@ class ModelRunner:
         """Return generation rows that own nothing: no pages, and the dummy slot."""
         slot, no_pages = self.recurrent_cache.dummy_slot, np.empty(0, dtype=np.int32)
         return [Row(np.zeros(tokens, dtype=np.int32), 0, slot, no_pages)] * count
+
+    def _logits(self, hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        """Apply the head. A whole step's logits would take gigabytes, so they go in slices."""
+        head, most = self.model.lm_head, self._args.max_logit_rows
+        if len(rows) <= most:
+            return head(hidden.index_select(0, rows))
+        logits = hidden.new_empty(len(rows), self.model.config.vocab_size, device="cpu")
+        for target, part in zip(logits.split(most), rows.split(most), strict=True):
+            target.copy_(head(hidden.index_select(0, part)))
+        return logits
 
     def _prepare(self, step: Step) -> torch.Tensor:
         """Upload the step, and return its token ids on the device."""

@@ -6,25 +6,35 @@ import torch
 
 from trtllm_kimi.executor.request import Request
 
+NO_TOKEN = -1
+# The most logits that are drawn from at once, and the bytes that each then takes: its float64
+# weight, and the values, indices and scratch of the sort.
+MAX_DRAWN_LOGITS, BYTES_PER_DRAWN_LOGIT = 2**23, 72
+
 
 def sample(logits: torch.Tensor, owners: Sequence[tuple[Request, int]]) -> list[int]:
     """Return a token for each row of `logits`. This is a step's one read from the device.
+
+    A row with a NaN, or whose largest logit is infinite, gets `NO_TOKEN`.
 
     Args:
         logits: `[rows, vocab]`.
         owners: Each row's request, and how many drafts precede the row.
     """
-    tokens = logits.argmax(1)
+    vocab = logits.shape[1]
+    largest, tokens = logits.max(1)
     draws = [
-        (row, p.temperature or 1.0, p.top_k or logits.shape[1], p.top_p or 1.0, r.uniform(ahead))
+        (row, p.temperature or 1.0, min(p.top_k or vocab, vocab), p.top_p or 1.0, r.uniform(ahead))
         for row, (r, ahead) in enumerate(owners)
         if not (p := r.params).is_greedy
     ]
-    if draws:
-        rows, *settings = torch.tensor(draws, dtype=torch.float64).to(logits.device).T
+    at_once = max(1, MAX_DRAWN_LOGITS // vocab)
+    for start in range(0, len(draws), at_once):
+        part = draws[start : start + at_once]
+        rows, *settings = torch.tensor(part, dtype=torch.float64, device=logits.device).T
         rows = rows.long()
         tokens[rows] = draw(logits[rows], *(setting[:, None] for setting in settings))
-    return tokens.tolist()
+    return tokens.masked_fill_(largest.mul_(0).isnan(), NO_TOKEN).tolist()  # 0 * inf is NaN too.
 
 
 def draw(

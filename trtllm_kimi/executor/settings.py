@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 from pydantic import (
-    BaseModel,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -15,14 +14,18 @@ from pydantic import (
 )
 
 from trtllm_kimi.mamba import ProjectionConfig
+from trtllm_kimi.model.fields import CheckedFields
+
+_MOST_TOKENS = 2**30  # Lengths and cache rows are int32 on the device, with room to add to them.
+_LOGIT_SLICE = 256  # Enough rows to pay for reading the head's weights.
 
 
 def _default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+class _Settings(CheckedFields):
+    model_config = ConfigDict(extra="forbid")
 
 
 class SamplingParams(_Settings):
@@ -71,6 +74,7 @@ class KvCacheConfig(_Settings):
     max_tokens: int | None = Field(
         default=None,
         ge=1,
+        le=_MOST_TOKENS,
         description="The pool's size. Unset, a full batch at max_seq_len if that fits.",
     )
     free_gpu_memory_fraction: float = Field(
@@ -91,7 +95,10 @@ class KvCacheConfig(_Settings):
         description="Tokens between a prompt's snapshots; a whole number of pages.",
     )
     max_snapshot_bytes: int | None = Field(
-        default=None, ge=1, description="Memory for snapshots. Unset, two for each row of a batch."
+        default=None,
+        ge=1,
+        lt=2**63,
+        description="Memory for snapshots. Unset, two for each row of a batch.",
     )
 
     @model_validator(mode="after")
@@ -140,9 +147,11 @@ class LlmArgs(_Settings):
         default="auto", description="'auto' is bfloat16 on a GPU and float32 on the CPU."
     )
     max_batch_size: int = Field(default=32, ge=1, description="The most requests that run at once.")
-    max_num_tokens: int = Field(default=8192, ge=1, description="A step's token budget.")
+    max_num_tokens: int = Field(
+        default=8192, ge=1, le=_MOST_TOKENS, description="A step's token budget."
+    )
     max_seq_len: int = Field(
-        default=32768, ge=2, description="The most tokens in prompt plus output."
+        default=32768, ge=2, le=_MOST_TOKENS, description="The most tokens in prompt plus output."
     )
     kv_cache_config: KvCacheConfig = Field(default=KvCacheConfig(), description="The caches.")
     cuda_graph_config: CudaGraphConfig | None = Field(
@@ -177,6 +186,16 @@ class LlmArgs(_Settings):
         return min(self.max_batch_size, self.max_num_tokens // (1 + self.max_draft_len))
 
     @property
+    def max_sampled_rows(self) -> int:
+        """The most rows of logits that a step samples from."""
+        return self.max_running * (1 + self.max_draft_len)
+
+    @property
+    def max_logit_rows(self) -> int:
+        """The most rows of logits on the device at once. Returned ones come in slices of this."""
+        return max(self.max_sampled_rows, min(_LOGIT_SLICE, self.max_num_tokens))
+
+    @property
     def max_cached_len(self) -> int:
         """The most rows that a request can hold: its last step may write drafts past its end."""
         return self.max_seq_len + self.max_draft_len
@@ -185,7 +204,7 @@ class LlmArgs(_Settings):
     @classmethod
     def _find_device(cls, name: Any) -> torch.device:
         name = _default_device() if name is None else name
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", str(name)):
+        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", str(name)):
             raise ValueError(f"must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
         if str(name) == "cpu":
             return torch.device("cpu")

@@ -1,6 +1,7 @@
 """Reading a Hugging Face folder's safetensors, one tensor at a time."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,6 +16,9 @@ TEXT_PREFIX = "language_model."
 _SKIPPED_PREFIXES = ("vision_tower.", "mm_projector.")
 _INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_LFS_POINTER = b"version https://git-lfs"
+
+Loaders = Mapping[str, Callable[[torch.Tensor], None]]
 
 
 class Checkpoint:
@@ -26,41 +30,65 @@ class Checkpoint:
 
     def __init__(self, model_dir: Path) -> None:
         self._model_dir = model_dir
-        self._shards: dict[Path, dict[str, str]] = {}  # path -> our name -> stored name
+        self._shards: dict[Path, list[str]] = {}  # Each file's stored names.
+        self._names: set[str] = set()
         for path, listed in _find_shards(model_dir).items():
             with _open_shard(path) as shard:
                 stored = shard.keys()
             if absent := set(listed or ()).difference(stored):
                 raise ValueError(f"{path} lacks {_name_some(absent)}, which the index puts there")
-            self._shards[path] = {
-                name.removeprefix(TEXT_PREFIX): name
-                for name in listed or stored
-                if not name.startswith(_SKIPPED_PREFIXES)
-            }
+            self._shards[path] = [
+                n for n in listed or stored if not n.startswith(_SKIPPED_PREFIXES)
+            ]
+            for name in map(_our_name, self._shards[path]):
+                if name in self._names:
+                    raise ValueError(
+                        f"the checkpoint in {model_dir} holds the tensor {name} twice, "
+                        f"with and without the prefix {TEXT_PREFIX!r}"
+                    )
+                self._names.add(name)
 
-    def check_names(self, expected: Collection[str]) -> None:
-        """Raise unless the checkpoint holds exactly the `expected` tensors."""
-        found = {name for names in self._shards.values() for name in names}
-        if missing := set(expected) - found:
+    def check(self, meta_loaders: Loaders) -> None:
+        """Raise unless the names, shapes and dtypes suit a model that is on the meta device.
+
+        Tensors are memory-mapped and a copy to that device does nothing, so no weight is read.
+        """
+        if missing := meta_loaders.keys() - self._names:
             raise ValueError(f"the checkpoint in {self._model_dir} lacks {_name_some(missing)}")
-        if unexpected := found.difference(expected):
+        if unexpected := self._names - meta_loaders.keys():
             raise ValueError(
                 f"the checkpoint in {self._model_dir} holds {_name_some(unexpected)}, "
                 "for which the model in its config.json has no place"
             )
+        self._visit("Checking", lambda name, tensor: meta_loaders[name](tensor))
 
-    def load(self, loaders: Mapping[str, Callable[[torch.Tensor], None]]) -> None:
-        """Pass each tensor to its loader, with a progress bar on a terminal."""
-        total = sum(map(len, self._shards.values()))
-        with tqdm(total=total, desc="Loading", unit=" tensors", disable=None, leave=False) as bar:
+    def load(self, loaders: Loaders) -> None:
+        """Pass each tensor to its loader, once `check` has accepted them."""
+        self._visit("Loading", lambda name, tensor: loaders[name](_check_finite(tensor)))
+
+    def _visit(self, title: str, use: Callable[[str, torch.Tensor], None]) -> None:
+        """Call `use` on each tensor, with a progress bar on a terminal."""
+        total = len(self._names)
+        with tqdm(total=total, desc=title, unit=" tensors", disable=None, leave=False) as bar:
             for path, names in self._shards.items():
                 with _open_shard(path) as shard:
-                    for name, stored in names.items():
+                    for stored in names:
                         try:
-                            loaders[name](shard.get_tensor(stored))
+                            use(_our_name(stored), shard.get_tensor(stored))
                         except ValueError as error:
                             raise ValueError(f"cannot load {stored} from {path}: {error}") from None
                         bar.update()
+
+
+def _our_name(stored: str) -> str:
+    return stored.removeprefix(TEXT_PREFIX)
+
+
+def _check_finite(tensor: torch.Tensor) -> torch.Tensor:
+    # The extremes show a NaN too, in one pass and with no temporary.
+    if tensor.is_floating_point() and not all(map(math.isfinite, tensor.aminmax())):
+        raise ValueError("it holds NaN or infinity")
+    return tensor
 
 
 def _find_shards(model_dir: Path) -> dict[Path, list[str] | None]:
@@ -91,6 +119,9 @@ def _find_shards(model_dir: Path) -> dict[Path, list[str] | None]:
 
 @contextlib.contextmanager
 def _open_shard(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer; fetch the weights with `git lfs pull`")
     try:
         with safe_open(path, framework="pt") as shard:
             yield shard

@@ -1,29 +1,45 @@
 """A checkpoint's `config.json`: the keys that the text model needs, checked."""
 
+import reprlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     ConfigDict,
-    NegativeFloat,
+    Field,
     NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     ValidationError,
     field_validator,
     model_validator,
 )
 
 from trtllm_kimi.json_files import describe, read_object
+from trtllm_kimi.model.fields import CheckedFields
+from trtllm_kimi.ops.tiers import warn_once
 
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
 MXFP4_FORMAT = "mxfp4-pack-quantized"
 MXFP4_GROUP = 32
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False)
+def _check_float32(value: float) -> float:
+    limits = torch.finfo(torch.float32)
+    if not limits.tiny <= abs(value) <= limits.max:
+        raise ValueError(f"{value} is outside the range of float32")
+    return value
+
+
+# Far beyond any model's, yet so low that no weight's size in bytes overflows 64 bits.
+_Size = Annotated[int, Field(gt=0, le=2**20)]
+_Heads = Annotated[int, Field(gt=0, le=2**16)]
+_Positive = Annotated[float, Field(gt=0), AfterValidator(_check_float32)]
+_Negative = Annotated[float, Field(lt=0), AfterValidator(_check_float32)]
+
+
+class _Section(CheckedFields):
+    model_config = ConfigDict(extra="ignore")
 
 
 class LinearAttentionConfig(_Section):
@@ -31,49 +47,49 @@ class LinearAttentionConfig(_Section):
 
     kda_layers: tuple[int, ...]
     full_attn_layers: tuple[int, ...]
-    num_heads: PositiveInt
+    num_heads: _Heads
     head_dim: Literal[64, 128, 256]
-    short_conv_kernel_size: PositiveInt
-    gate_lower_bound: NegativeFloat | None = None
+    short_conv_kernel_size: Annotated[_Size, Field(gt=1)]
+    gate_lower_bound: _Negative | None = None
     use_full_rank_gate: bool = False
 
 
 class ModelConfig(_Section):
     """The text model, under the checkpoint's key names. A `Literal` lists what is supported."""
 
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    rms_norm_eps: PositiveFloat
+    vocab_size: _Size
+    hidden_size: _Size
+    num_hidden_layers: _Size
+    rms_norm_eps: _Positive
     eos_token_id: tuple[int, ...] = ()
     tie_word_embeddings: Literal[False] = False
-    attn_res_block_size: PositiveInt | None = None
+    attn_res_block_size: _Size | None = None
     quantization_config: dict[str, Any] | None = None
 
     linear_attn_config: LinearAttentionConfig
 
-    num_attention_heads: PositiveInt
-    q_lora_rank: PositiveInt | None = None
+    num_attention_heads: _Heads
+    q_lora_rank: _Size | None = None
     kv_lora_rank: Literal[512]
-    qk_nope_head_dim: PositiveInt
+    qk_nope_head_dim: _Size
     qk_rope_head_dim: Literal[64]
-    v_head_dim: PositiveInt
+    v_head_dim: _Size
     mla_use_nope: Literal[True]
     mla_use_output_gate: bool = False
 
     hidden_act: Literal["silu", "situ"]
-    activation_situ_beta: PositiveFloat | None = None
-    activation_situ_linear_beta: PositiveFloat | None = None
-    intermediate_size: PositiveInt
+    activation_situ_beta: _Positive | None = None
+    activation_situ_linear_beta: _Positive | None = None
+    intermediate_size: _Size
     first_k_dense_replace: NonNegativeInt
 
-    num_experts: PositiveInt
-    num_experts_per_token: PositiveInt
-    num_shared_experts: PositiveInt
-    moe_intermediate_size: PositiveInt
-    routed_expert_hidden_size: PositiveInt | None = None
+    num_experts: _Size
+    num_experts_per_token: _Size
+    num_shared_experts: _Size
+    moe_intermediate_size: _Size
+    routed_expert_hidden_size: _Size | None = None
     latent_moe_use_norm: bool = False
-    routed_scaling_factor: PositiveFloat = 1.0
+    routed_scaling_factor: _Positive = 1.0
     moe_renormalize: bool = True
     moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
     moe_layer_freq: Literal[1] = 1
@@ -109,8 +125,8 @@ class ModelConfig(_Section):
         if value and value.get("format") != MXFP4_FORMAT:
             found = {key: value[key] for key in ("quant_method", "format") if key in value}
             raise ValueError(
-                f"unsupported quantization {found}: weights must be unquantized, "
-                f"or have routed experts in the format {MXFP4_FORMAT!r}"
+                f"unsupported quantization {found or reprlib.repr(value)}: weights must be "
+                f"unquantized, or have routed experts in the format {MXFP4_FORMAT!r}"
             )
         return value or None
 
@@ -146,15 +162,23 @@ def read_config(model_dir: Path) -> ModelConfig:
     outer = read_object(path)
     text = outer.get("text_config") or {}
     if not isinstance(text, dict):
-        raise ValueError(f"{path}: text_config must be an object, got {text!r}")
+        raise ValueError(f"{path}: text_config must be an object, got {reprlib.repr(text)}")
     keys = outer | {key: value for key, value in text.items() if value is not None}
 
-    model_type = outer.get("model_type")
-    if model_type == "kimi_k31" or keys.get("dsa_config") is not None:
+    model_types = (outer.get("model_type"), keys.get("model_type"))  # The whole's, and the text's.
+    if "kimi_k31" in model_types or keys.get("dsa_config") is not None:
         raise ValueError(f"{path}: Kimi K3.1's sparse MLA (dsa_config) is not supported")
-    if model_type not in MODEL_TYPES:
-        raise ValueError(f"{path}: model_type must be one of {MODEL_TYPES}, got {model_type!r}")
+    for model_type in model_types:
+        if model_type not in MODEL_TYPES:
+            raise ValueError(f"{path}: model_type must be one of {MODEL_TYPES}, got {model_type!r}")
     try:
-        return ModelConfig.model_validate(keys)
+        config = ModelConfig.model_validate(keys)
     except ValidationError as error:
         raise ValueError(f"{path}: {describe(error)}") from None
+    # Not an error: a model cut down for tests often keeps the id of the original.
+    if strays := [i for i in config.eos_token_id if not 0 <= i < config.vocab_size]:
+        warn_once(
+            f"{path}: eos_token_id {strays[0]} is outside the vocabulary of {config.vocab_size}, "
+            "so it will end no request"
+        )
+    return config

@@ -13,7 +13,7 @@ from trtllm_kimi.model.config import ModelConfig
 from trtllm_kimi.model.experts import RoutedExperts
 from trtllm_kimi.model.feed_forward import GatedMlp, SparseMoe
 from trtllm_kimi.model.layers import Linear, empty_parameter
-from trtllm_kimi.sharding import check_weight
+from trtllm_kimi.sharding import check_unquantized, check_weight
 
 WeightLoader = Callable[[torch.Tensor], None]
 
@@ -159,15 +159,9 @@ class KimiForCausalLM(nn.Module):
         self.lm_head = Linear(config.hidden_size, config.vocab_size, device, dtype)
         self.requires_grad_(False)
 
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        attn_metadata: AttentionMetadata,
-        logit_rows: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Run a step's tokens `[T]`, and return the logits of `logit_rows`, or of all."""
-        hidden = self.model(input_ids, attn_metadata)
-        return self.lm_head(hidden if logit_rows is None else hidden.index_select(0, logit_rows))
+    def forward(self, input_ids: torch.Tensor, attn_metadata: AttentionMetadata) -> torch.Tensor:
+        """Run a step's tokens `[T]`, and return all their logits."""
+        return self.lm_head(self.model(input_ids, attn_metadata))
 
     def weight_loaders(self) -> dict[str, WeightLoader]:
         """Map each checkpoint name to a function that checks the tensor and copies it in."""
@@ -180,7 +174,7 @@ def _norm(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> nn.R
 
 def _weight_loaders(module: nn.Module, prefix: str) -> dict[str, WeightLoader]:
     if isinstance(module, KdaMixer | MLA):
-        load = module.load_weight
+        load = functools.partial(_load_attention, module)
         return {prefix + name: functools.partial(load, name) for name in module.weight_names()}
     if isinstance(module, RoutedExperts):
         targets = module.checkpoint_tensors()
@@ -192,6 +186,11 @@ def _weight_loaders(module: nn.Module, prefix: str) -> dict[str, WeightLoader]:
     for name, child in module.named_children():
         loaders |= _weight_loaders(child, f"{prefix}{name}.")
     return loaders
+
+
+def _load_attention(module: KdaMixer | MLA, name: str, tensor: torch.Tensor) -> None:
+    check_unquantized(name, tensor)  # First: it explains the shape of a padded FP8 block.
+    module.load_weight(name, tensor)
 
 
 def _copy(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:

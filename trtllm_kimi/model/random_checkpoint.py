@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from trtllm_kimi.model.checkpoint import SINGLE_FILE, TEXT_PREFIX
@@ -44,7 +45,10 @@ def write_random_checkpoint(
         TEXT_PREFIX + name: _random_tensor(name, shape, generator)
         for name, shape in _model_shapes(read_config(folder))
     }
-    save_file(tensors, folder / SINGLE_FILE, metadata={"format": "pt"})
+    try:
+        save_file(tensors, folder / SINGLE_FILE, metadata={"format": "pt"})
+    except SafetensorError as error:  # Its name for a full disk.
+        raise OSError(f"cannot write {folder / SINGLE_FILE}: {error}") from None
 
 
 def _config(hidden_size: int, num_heads: int, q_lora_rank: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`LLM.generate`: limits, stops, sampling, text and bad input."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -141,6 +142,7 @@ def test_the_folders_code_runs_only_when_trusted(model_copy, tmp_path, monkeypat
         (None, {}, "must be text or a list of token ids"),
         ([1] * 64, {}, r"64 tokens leave no room .* max_seq_len \(64\)"),
         ([1] * 40, {"max_tokens": 10}, "need 4 pages of 16 tokens, but the cache has 3"),
+        (range(10**12), {}, "1000000000000 tokens leave no room"),
         ([1], {"stop_token_ids": [300]}, "stop id 300 is outside"),
     ],
 )
@@ -148,6 +150,55 @@ def test_a_bad_prompt_is_refused_before_any_runs(llm, monkeypatch, prompt, field
     monkeypatch.setattr(llm._engine, "run", lambda _: pytest.fail("a request ran"))
     with pytest.raises(ValueError, match=f"prompt 1: .*{message}"):
         llm.generate([[1, 2], prompt], [SamplingParams(), SamplingParams(**fields)])
+
+
+def test_an_empty_array_is_an_empty_prompt(llm):
+    for empty in (np.array([], dtype=int), torch.tensor([]), range(0)):
+        with pytest.raises(ValueError, match="prompt 0: it is empty"):
+            llm.generate(empty)
+
+
+def test_text_that_is_not_unicode_is_refused(llm):
+    pytest.importorskip("transformers")
+    with pytest.raises(ValueError, match=r"prompt 1: .* not valid Unicode text at character 1"):
+        llm.generate(["fine", b"h\xe9".decode(errors="surrogateescape")])
+
+
+def test_a_changed_copy_of_the_settings_is_checked_too(llm, model_dir):
+    with pytest.raises(ValueError, match="temperature"):
+        llm.generate([1], SamplingParams().model_copy(update={"temperature": -1}))
+    with pytest.raises(ValueError, match=r"kv_cache_config\.max_tokens"):
+        LLM(model_dir, kv_cache_config=KvCacheConfig().model_copy(update={"max_tokens": -1}))
+
+
+def test_limits_may_be_huge_or_numpys(llm):
+    plain = with_logits(2, temperature=1, seed=3)
+    extreme = with_logits(np.int64(2), temperature=np.float32(1), seed=3, top_k=10**400)
+    first, second = output_ids(llm.generate([[1, 2]] * 2, [plain, extreme]))
+    assert first == second
+
+
+def test_the_callers_autocast_changes_nothing(llm):
+    expected = llm.generate([1, 2], with_logits(2)).outputs[0].generation_logits
+    with torch.autocast("cpu"):
+        got = llm.generate([1, 2], with_logits(2)).outputs[0].generation_logits
+    assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_logits_that_are_not_finite_choose_no_token(model_dir, device):
+    llm = make_llm(model_dir, device)
+    head = llm._engine.runner.model.lm_head
+    expected = output_ids(llm.generate([[1, 2, 3]], with_logits(1)))
+    for value, temperature in itertools.product((torch.nan, torch.inf), (0, 1)):
+
+        def spoil(module, inputs, logits, value=value):
+            logits[1, 200] = value
+
+        with head.register_forward_hook(spoil), pytest.raises(FloatingPointError, match="3 prompt"):
+            llm.generate([[4], [1, 2, 3]], with_logits(1, temperature=temperature))
+        assert_nothing_leaked(llm._engine)
+    assert output_ids(llm.generate([[1, 2, 3]], with_logits(1))) == expected
 
 
 def test_sampling_params_must_match_the_prompts(llm):
@@ -163,6 +214,11 @@ def test_sampling_params_must_match_the_prompts(llm):
         (SamplingParams, {"max_tokens": 0}, "max_tokens"),
         (SamplingParams, {"temperature": -1}, "temperature"),
         (SamplingParams, {"temperature": float("nan")}, "finite"),
+        (SamplingParams, {"max_tokens": True}, "does not take a truth value"),
+        (SamplingParams, {"temperature": np.True_}, "does not take a truth value"),
+        (SamplingParams, {"stop_token_ids": [1, False]}, "does not take a truth value"),
+        (KvCacheConfig, {"max_tokens": 10**400}, "less than or equal to 1073741824"),
+        (KvCacheConfig, {"max_snapshot_bytes": 10**400}, "max_snapshot_bytes"),
         (SamplingParams, {"top_p": 0}, "top_p"),
         (SamplingParams, {"max_new_tokens": 3}, "max_new_tokens"),
         (KvCacheConfig, {"dtype": "int8"}, "'auto' or 'fp8'"),
@@ -183,10 +239,18 @@ def test_senseless_fields_are_refused(owner, fields, message):
         ({"device": "cuda:99"}, "cuda:99 was asked for"),
         ({"dtype": torch.float16}, "'bfloat16' or 'float32'"),
         ({"max_batch_size": 0}, "max_batch_size"),
-        ({"max_seq_len": 10**14}, r"page table [\d,.]+ GB.* available"),
+        ({"max_seq_len": 2**31}, "less than or equal to 1073741824"),
+        ({"max_num_tokens": 10**400}, "less than or equal to 1073741824"),
+        (
+            {"max_seq_len": 2**30, "max_batch_size": 2**20, "max_num_tokens": 2**20},
+            r"page table 70,368\.74 GB.* available",
+        ),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
         ({"max_num_tokens": 3, "speculative_config": {}}, "must exceed max_draft_len"),
-        ({"kv_cache_config": {"max_tokens": 10**12}}, r"latent pages [\d,.]+ GB\), but .* has"),
+        (
+            {"device": "cpu", "kv_cache_config": {"max_tokens": 2**30}},
+            r"latent pages 2,473\.90 GB\), but cpu has",
+        ),
         (
             {"kv_cache_config": {"enable_block_reuse": True, "max_snapshot_bytes": 1000}},
             "max_snapshot_bytes is 1000, but one snapshot takes",

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.serving import make_llm, with_logits
+from trtllm_kimi.model.decoder import KimiForCausalLM
 
 LAYER = "language_model.model.layers.1."
 EXPERT = LAYER + "block_sparse_moe.experts.1.w2."
@@ -21,6 +22,17 @@ def take_tensors(folder):
 
 def write_index(folder, weight_map):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+@pytest.fixture
+def no_allocation(monkeypatch):
+    """Fails the test if a model is built anywhere but on the meta device."""
+
+    def build(config, projection, device, dtype):
+        assert device.type == "meta", "the weights were allocated"
+        return KimiForCausalLM(config, projection, device, dtype)
+
+    monkeypatch.setattr("trtllm_kimi.executor.llm.KimiForCausalLM", build)
 
 
 @pytest.fixture
@@ -75,6 +87,12 @@ def test_the_index_must_agree_with_the_shards(model_copy, weight_map):
         make_llm(model_copy)
 
 
+def test_a_git_lfs_pointer_is_told_from_damage(model_copy):
+    (model_copy / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match=r"model\.safetensors is a Git LFS pointer"):
+        make_llm(model_copy)
+
+
 def test_pickles_are_not_read(model_copy):
     torch.save(take_tensors(model_copy), model_copy / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match=r"pickled weights .* are never read"):
@@ -90,12 +108,29 @@ def test_pickles_are_not_read(model_copy):
         (LAYER + "self_attn.q_proj.weight", torch.ones(128, 256), r"shape \[256, 128\]"),
         (LAYER + "self_attn.A_log", torch.ones(128), "A_log"),
         (LAYER + "mlp_res_proj.weight", torch.ones(1, 128).to(torch.float8_e4m3fn), "unquantized"),
+        (LAYER + "self_attn.A_log", torch.zeros(128).to(torch.float8_e4m3fn), "unquantized"),
+        # Block FP8, padded to 128 rows: refused for what it is, and never cut to the heads.
+        (
+            LAYER + "self_attn.b_proj.weight",
+            torch.ones(128, 128).to(torch.float8_e4m3fn),
+            "unquantized",
+        ),
+        ("model.norm.weight", torch.ones(128), "twice"),
         (EXPERT + "weight_packed", torch.ones(64, 32), "must be torch.uint8"),
     ],
 )
-def test_a_bad_tensor_is_named(model_copy, name, tensor, message):
+def test_a_bad_tensor_is_named_before_allocating(model_copy, no_allocation, name, tensor, message):
     tensors = take_tensors(model_copy) | {name: tensor}
     save_file({n: t for n, t in tensors.items() if t is not None}, model_copy / "model.safetensors")
     with pytest.raises(ValueError, match=message) as error:
         make_llm(model_copy)
     assert name.removeprefix("language_model.") in str(error.value)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_weight_that_is_not_finite_is_named(model_copy, value):
+    tensors = take_tensors(model_copy)
+    tensors[LAYER + "self_attn.o_proj.weight"][77, 5] = value
+    save_file(tensors, model_copy / "model.safetensors")
+    with pytest.raises(ValueError, match=r"1\.self_attn\.o_proj\.weight .* NaN or infinity"):
+        make_llm(model_copy)

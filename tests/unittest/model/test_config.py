@@ -35,6 +35,13 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(model_dir, model_c
         ({}, {"num_expert_group": 8}, "num_expert_group: input should be 1"),
         ({}, {"hidden_size": None}, "hidden_size: missing"),
         ({}, {"hidden_size": -1}, "hidden_size: input should be greater than 0, got -1"),
+        ({}, {"model_type": "llama"}, "model_type must be one of .* got 'llama'"),
+        ({}, {"quantization_config": {"load_in_4bit": True}}, "unsupported .*load_in_4bit"),
+        ({}, {"hidden_size": 2**62}, "hidden_size: input should be less than or equal to"),
+        ({}, {"num_experts_per_token": True}, "num_experts_per_token: .* truth value"),
+        ({}, {"eos_token_id": True}, "eos_token_id: .* truth value"),
+        ({}, {"rms_norm_eps": float("nan")}, "rms_norm_eps: input should be a finite number"),
+        ({}, {"routed_scaling_factor": 1e300}, "routed_scaling_factor: .* range of float32"),
         ({}, {"num_hidden_layers": 5}, r"each layer from 1 to num_hidden_layers \(5\) once"),
         ({}, {"num_experts_per_token": 3}, r"\(3\) exceeds num_experts \(2\)"),
         ({}, {"activation_situ_beta": None}, "situ needs"),
@@ -49,12 +56,23 @@ def test_an_unsupported_model_is_refused_by_name(model_copy, outer, text, messag
 
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [(b'{"model_type": ', "not valid JSON"), (b"[]", "a JSON object"), (b'{"\xe9"}', "not UTF-8")],
+    [
+        (b'{"model_type": ', "not valid JSON"),
+        (b"[]", "a JSON object"),
+        (b'{"\xe9"}', "not UTF-8"),
+        pytest.param(b"[" * 10**5, "not valid JSON", id="deep"),
+    ],
 )
 def test_a_damaged_file_is_refused(tmp_path, contents, message):
     (tmp_path / "config.json").write_bytes(contents)
     with pytest.raises(ValueError, match=message):
         read_config(tmp_path)
+
+
+def test_an_end_id_outside_the_vocabulary_gets_a_warning(model_copy, caplog):
+    rewrite(model_copy, eos_token_id=[257, 258])
+    assert read_config(model_copy).eos_token_id == (257, 258)
+    assert "eos_token_id 258 is outside the vocabulary of 258" in caplog.text
 
 
 def test_the_real_k3_is_refused_for_its_size_before_any_weight_is_read(shared_dir, tmp_path):
