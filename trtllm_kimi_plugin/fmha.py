@@ -145,6 +145,7 @@ def check() -> None:
     find("bindings.internal", "thop.build_trtllm_gen_kv_cache_metadata")
     mode = find("quantization.mode", "QuantMode")
     require_attributes(mode, ("has_int8_kv_cache", "has_fp4_kv_cache"))
+    require_attributes(find("bindings", "DataType"), ("FP8", "BF16"))
     fmha_support.manager_classes()
 
 
@@ -157,14 +158,37 @@ def enable() -> None:
     reordered = {_NAME: library} | libraries
     libraries.clear()
     libraries.update(reordered)
-    entries = [entry.strip() for entry in os.environ.get(_LIBRARIES_VARIABLE, "").split(",")]
-    entries = [entry for entry in entries if entry]
-    if all(entry.lstrip("+- ") != _NAME for entry in entries):
+    entries = _listed_libraries()
+    if not any(map(_names_ours, entries)):
         is_exact_list = bool(entries) and entries[0][0] not in "+-"
         entries.insert(0, _NAME if is_exact_list else f"+{_NAME}")
         os.environ[_LIBRARIES_VARIABLE] = ",".join(entries)
     if library not in find(f"{_BACKENDS}.fmha.registry", "get_enabled_fmha_lib_classes")():
         raise HostMismatchError(f"{_LIBRARIES_VARIABLE}={','.join(entries)} does not enable ours")
+
+
+def withdraw() -> None:
+    """Take ours out of the variable, where an earlier model or a parent process has left it.
+
+    Otherwise ours would serve against the settings or, not being registered, stop the host.
+    """
+    try:
+        is_registered = _NAME in find(f"{_BACKENDS}.fmha.registry", "FMHA_LIBS")
+    except HostMismatchError:
+        is_registered = False
+    entries = _listed_libraries()
+    kept = [each for each in entries if not _names_ours(each) or (is_registered and each[0] == "-")]
+    if kept != entries:
+        os.environ[_LIBRARIES_VARIABLE] = ",".join(kept)
+
+
+def _listed_libraries() -> list[str]:
+    entries = os.environ.get(_LIBRARIES_VARIABLE, "").split(",")
+    return [entry.strip() for entry in entries if entry.strip()]
+
+
+def _names_ours(entry: str) -> bool:
+    return entry.lstrip("+- ") == _NAME
 
 
 @functools.cache

@@ -58,6 +58,10 @@ def _layer_refusal(attn: Any) -> str | None:
         return f"{attn.num_heads} heads, outside 1 to {_MAX_HEADS}"
     if attn.sparse_params is not None:
         return "sparse attention"
+    if getattr(attn, "attention_chunk_size", None):
+        return "chunked attention"
+    if getattr(attn, "use_fp8_ds_mla", False):  # Its query and new row are prepared elsewhere.
+        return "the packed fp8_ds_mla cache"
     if getattr(attn, "skip_correction_threshold", 0.0) > 0:
         return "skip-correction"
     if int(attn.position_embedding_type) in _BIASED_POSITION_TYPES:
@@ -126,6 +130,10 @@ def _cache_refusal(attn: Any, metadata: Any) -> str | None:
         return f"the cache manager {type(manager).__name__}"
     elif metadata.kv_cache_manager.num_pools != 1:
         return "a V1 cache with several pools"
+    # The host types its view of the pool by the layer's mode, whatever the manager allocated.
+    held, expected = metadata.kv_cache_manager.dtype, "FP8" if attn.has_fp8_kv_cache else "BF16"
+    if held != find("bindings", f"DataType.{expected}"):
+        return f"the cache holds {held}, but the layer is set up for {expected}"
     for name in (
         "kv_cache_block_offsets",
         "host_kv_cache_pool_pointers",

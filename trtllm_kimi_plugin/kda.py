@@ -88,7 +88,8 @@ class Prefill:
             "dt_bias": dt_bias.detach(),
             "lower_bound": lower_bound,
             "scale": scale,
-            # Some revisions pass q and k raw and some normalised; a second norm changes nothing.
+            # Some revisions pass q and k raw and some normalised. A second norm changes only a
+            # vector that was so short, under 0.01, that the first one's epsilon kept it below 1.
             "use_qk_l2norm_in_kernel": True,
         }
         if not self._prefill_is_warm:

@@ -91,7 +91,8 @@ def _subclass(base: Any) -> type:
         def __init__(self, model_config: Any, *args: Any, **kwargs: Any) -> None:
             activation = _Activation()
             # Each attention layer lists its FMHA libraries as it is built.
-            activation.attempt("mla_decode", fmha.enable)
+            if not activation.attempt("mla_decode", fmha.enable):
+                fmha.withdraw()
             super().__init__(model_config, *args, **kwargs)
             # The mixers exist now, perhaps on the meta device, and have no weights yet.
             activation.attempt("kda_decode", lambda: kda.install_decode(self))

@@ -23,6 +23,10 @@ class QuantMode(enum.IntFlag):
         return QuantMode.NVFP4_KV_CACHE in self
 
 
+class DataType(enum.Enum):
+    HALF, BF16, FP8 = range(3)
+
+
 @dataclass
 class MambaLayerCache:
     conv: torch.Tensor
@@ -35,6 +39,7 @@ class _Manager:
     def __init__(self, config, slots, blocks):
         self.blocks, self.layers = blocks, config.mla_layers
         self.tokens_per_block = config.tokens_per_block
+        self.dtype = DataType.FP8 if config.fp8 else DataType.BF16
         device, heads = config.device, config.kda_heads
 
         def interleaved(shape, dtype):
@@ -120,6 +125,7 @@ SYMBOLS = {
     "_torch.pyexecutor.resource_manager": {"KVCacheManager": KVCacheManager},
     "_torch.pyexecutor.kv_cache.kv_cache_manager_v2": {"KVCacheManagerV2": KVCacheManagerV2},
     "_torch.pyexecutor.kv_cache.mamba_cache_manager.common": {"MambaLayerCache": MambaLayerCache},
+    "bindings": {"DataType": DataType},
     "bindings.internal": {
         "thop": SimpleNamespace(
             build_trtllm_gen_kv_cache_metadata=build_trtllm_gen_kv_cache_metadata

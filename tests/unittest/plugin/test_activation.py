@@ -129,6 +129,30 @@ def test_the_users_library_list_is_extended_in_its_own_form(before, after, is_fi
     assert os.environ["TLLM_FMHA_LIBS"] == after
 
 
+def test_a_later_model_with_mla_off_does_not_keep_our_library():
+    assert activate() == EVERYTHING
+    os.environ["TRTLLM_KIMI_MLA_DECODE"] = "off"
+    assert activate() == EVERYTHING - {"mla_decode"}
+
+
+@pytest.mark.parametrize("cause", ["setting", "mismatch"])
+@pytest.mark.parametrize(
+    ("inherited", "after"),
+    [("+trtllm_kimi", ""), ("trtllm_kimi,fallback", "fallback"), ("-trtllm_kimi", "")],
+)
+def test_our_name_in_the_library_list_does_not_stop_a_host_that_keeps_mla(
+    monkeypatch, cause, inherited, after
+):
+    """The host raises for a name that is not registered, even after a minus sign."""
+    os.environ["TLLM_FMHA_LIBS"] = inherited
+    if cause == "setting":
+        os.environ["TRTLLM_KIMI_MLA_DECODE"] = "off"
+    else:
+        monkeypatch.delattr("tensorrt_llm.bindings.DataType")
+    assert activate() == EVERYTHING - {"mla_decode"}
+    assert os.environ["TLLM_FMHA_LIBS"] == after
+
+
 def _prefill_with_snapshots(
     self, *, q, k, v, g, beta, A_log, dt_bias, scale, initial_state, lower_bound, cu_seqlens,
     state_pool, state_indices, snapshot,

@@ -16,7 +16,7 @@ from tests.host_double.attention import (
     FallbackFmha,
     SparseRuntimeParams,
 )
-from tests.host_double.cache import KVCacheManager, KVCacheManagerV2, QuantMode
+from tests.host_double.cache import DataType, KVCacheManager, KVCacheManagerV2, QuantMode
 from tests.host_double.engine import Config, Engine
 
 TENSOR = torch.ones(1)
@@ -54,6 +54,10 @@ def is_ours(call):
         ("meta", "kv_cache_manager", object(), "cache manager object"),
         ("cache", "num_pools", 2, "several pools"),
         ("cache", "enable_swa_scratch_reuse", True, "scratch reuse"),
+        ("cache", "dtype", DataType.BF16, "holds DataType.BF16, but the layer is set up for FP8"),
+        ("attn", "has_fp8_kv_cache", False, "holds DataType.FP8, but the layer is set up for BF16"),
+        ("attn", "attention_chunk_size", 128, "chunked attention"),
+        ("attn", "use_fp8_ds_mla", True, "fp8_ds_mla"),
         ("attn", "sparse_params", object(), "sparse"),
         ("attn", "skip_correction_threshold", 0.5, "skip-correction"),
         ("attn", "num_heads", 129, "129 heads"),
