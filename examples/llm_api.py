@@ -16,7 +16,7 @@ import trtllm_kimi_plugin  # noqa: F401 (importing it is what activates it)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", help="a Kimi K3 or Kimi Linear checkpoint folder")
+    parser.add_argument("model", help="a Kimi K3 checkpoint folder")
     parser.add_argument("--gpus", type=int, default=16)
     args = parser.parse_args()
     cache = KvCacheConfig(

@@ -19,6 +19,8 @@ if __name__ == "__main__":
     limits = {"max_batch_size": 4, "max_seq_len": 512, "max_num_tokens": 128}
     prompts = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 17, 65, 300)]
     sampling = SamplingParams(max_tokens=16, ignore_eos=True, return_generation_logits=True)
-    with LLM(checkpoint, kv_cache_config=cache, enable_chunked_prefill=True, **limits) as llm:
+    # A real checkpoint's tokenizer is code, and the host takes the end token from it.
+    options = {"trust_remote_code": True, "enable_chunked_prefill": True}
+    with LLM(checkpoint, kv_cache_config=cache, **options, **limits) as llm:
         results = llm.generate(prompts, sampling)
         torch.save([each.outputs[0].generation_logits.float().cpu() for each in results], output)

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from tests.numerics import relative_error
+from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
 from trtllm_kimi.plugin_info import plugin_dir
 
 pytestmark = [
@@ -33,11 +34,10 @@ def environment(switch):
     return os.environ | settings | {"TRTLLM_KIMI_STRICT": "1", "TRTLLM_KIMI_SELF_CHECK": "on"}
 
 
-def run_python(*arguments, switch="on", cpu_only=False):
-    variables = environment(switch) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu_only else {})
+def run_python(*arguments, switch="on"):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=variables,
+        env=environment(switch),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -54,11 +54,16 @@ def assert_ours_ran(log):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """The small demo model, or TRTLLM_KIMI_TEST_MODEL where the host cannot load that."""
+    """Four random layers with one rank's K3 attention, or the folder in TRTLLM_KIMI_TEST_MODEL."""
     if chosen := os.environ.get("TRTLLM_KIMI_TEST_MODEL"):
         return Path(chosen)
     folder = tmp_path_factory.mktemp("checkpoint") / "kimi"
-    run_python("-m", "trtllm_kimi", "demo", "--save", folder, cpu_only=True)
+    # No experts, and so no quantization: the host refuses a scheme that covers the attention
+    # projections, and its MoE kernels have size limits of their own.
+    write_random_checkpoint(folder, **K3_TP8, first_k_dense_replace=4, max_position_embeddings=512)
+    config = json.loads((folder / "config.json").read_text())
+    del config["text_config"]["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -83,7 +88,7 @@ def test_llm_api_gives_the_hosts_own_logits(checkpoint, tmp_path, cache_dtype):
             errors.append(relative_error(our_row, host_row))
             if host_row.argmax() != our_row.argmax():
                 break  # A near tie between random weights; later rows continue other texts.
-    # The median, because rounding flips a random router's choice for a few tokens.
+    # The median, because in a model with experts rounding flips the router for a few tokens.
     assert len(errors) >= 4 * len(results["on"])
     assert torch.tensor(errors).median() < (0.065 if cache_dtype == "fp8" else 0.03)
 
@@ -95,9 +100,8 @@ def test_trtllm_serve_answers_a_request(checkpoint, tmp_path):
         port = probe.getsockname()[1]
     config, log = tmp_path / "serve.yml", tmp_path / "serve.log"
     cache = {"dtype": "fp8", "tokens_per_block": 64, "free_gpu_memory_fraction": 0.1}
-    config.write_text(
-        json.dumps({"max_batch_size": 4, "max_seq_len": 512, "kv_cache_config": cache})
-    )
+    limits = {"max_batch_size": 4, "max_seq_len": 512}
+    config.write_text(json.dumps({**limits, "trust_remote_code": True, "kv_cache_config": cache}))
     command = [
         shutil.which("trtllm-serve") or pytest.fail("trtllm-serve is not on PATH"),
         *(checkpoint, "--config", config, "--custom_module_dirs", plugin_dir()),
