@@ -73,7 +73,7 @@ def chunk_kda(
         dt_bias: `[HV * K]`; None means zeros.
 
     Returns:
-        The output `[B, T, HV, V]`, and the float32 final states or None.
+        The output `[B, T, HV, V]` in `q`'s dtype, and the float32 final states or None.
 
     Raises:
         NotImplementedError: For gradients, `return_intermediate_states`, `cp_context`, or any
@@ -92,11 +92,12 @@ def chunk_kda(
         lower_bound = _SAFE_LOWER_BOUND if safe_gate else None
     elif safe_gate and not (lower_bound is not None and _SAFE_LOWER_BOUND <= lower_bound < 0):
         raise ValueError(f"safe_gate needs a lower_bound in [-5, 0), got {lower_bound}")
-    return _forward(
+    out, final_state = _forward(
         q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         lower_bound, state_v_first or transpose_state_layout, cu_seqlens,
     )  # fmt: skip
+    return out.to(q.dtype), final_state
 
 
 def fused_recurrent_kda(
@@ -124,6 +125,7 @@ def fused_recurrent_kda(
     """Compute what `chunk_kda` does, with the arguments in FLA's order for this function.
 
     Both take the decode kernel for a dense batch with T = 1, and the prefill kernel otherwise.
+    As in FLA, this function's output has `v`'s dtype.
 
     Raises:
         NotImplementedError: For gradients, a `beta` per value channel, or an unlisted keyword.
@@ -131,12 +133,13 @@ def fused_recurrent_kda(
     if isinstance(beta, torch.Tensor) and beta.dim() == 4:
         unsupported["beta per value channel"] = beta
     _refuse("fused_recurrent_kda", unsupported)
-    return _forward(
+    out, final_state = _forward(
         q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval,
         lower_bound if use_gate_in_kernel else None, state_v_first or transpose_state_layout,
         cu_seqlens,
     )  # fmt: skip
+    return out.to(v.dtype), final_state
 
 
 def _refuse(function: str, unsupported: dict[str, object]) -> None:
@@ -180,7 +183,9 @@ def _forward(
     if initial_state is not None:
         check_tensor("initial_state", initial_state, states.shape, ACTIVATION_DTYPES, v.device)
         states.copy_(initial_state)
-    packed = [_pack(x) for x in (q, k, v, g, beta)]
+    # The ops take one dtype. A caller's own norm under autocast leaves q and k wider than v.
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    packed = [_pack(x) for x in (q.to(dtype), k.to(dtype), v.to(dtype), g, beta)]
     options: dict[str, Any] = {
         "state_pool": pool,
         "state_indices": torch.arange(rows, dtype=torch.int32, device=v.device),

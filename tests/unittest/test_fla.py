@@ -101,6 +101,17 @@ def test_any_strides_and_no_final_state_by_default(function):
     assert torch.equal(out, expected) and state is None
 
 
+@pytest.mark.parametrize(("function", "like"), [(chunk_kda, "q"), (fused_recurrent_kda, "v")])
+@pytest.mark.parametrize("narrow", ["qk", "v"])
+def test_mixed_dtypes_give_the_dtype_that_fla_does(function, like, narrow):
+    call = make_call((2, 5), {})
+    call |= {name: call[name].bfloat16() for name in narrow}
+    (out, state), (expected_out, expected_state) = function(**call), token_loop(call)
+    assert out.dtype == call[like].dtype
+    assert relative_error(out, expected_out) < (2**-8 if like in narrow else 1e-5)
+    assert relative_error(state, expected_state) < 1e-5
+
+
 @both
 def test_older_name_for_the_state_layout(function):
     call = make_call((1, 5), {"state_v_first": True})
