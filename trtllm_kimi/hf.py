@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trtllm_kimi.ops.checks import FLOAT_DTYPES
 from trtllm_kimi.ops.conv import causal_conv_prefill
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
@@ -153,7 +154,7 @@ class _KdaForward(_Forward):
             return "the cache records its past for rollback"
         if named.get("cu_seqlens") is not None or named.get("seq_idx") is not None:
             return "the batch is packed"
-        return None
+        return _hook_refusal(self.layer, "forget_gate") or _hook_refusal(self.layer, "o_norm")
 
     def _pools(self, cache: Any, batch: int, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Return the conv and state pools. The cache holds views of them, in its own axis order."""
@@ -169,8 +170,10 @@ class _KdaForward(_Forward):
             raise ValueError(f"the cache is for {len(cache.conv_states[0])} rows, not {batch}")
         # These copy only after the stock layer or a beam reorder made the tensors: the stock layer
         # keeps a tap that it never uses, and its states are K-first where ours are V-first.
-        if cache.conv_kernel_size[0] != taps or not cache.conv_states[0].is_contiguous():
-            cache.conv_states[0] = cache.conv_states[0][..., -taps:].contiguous()
+        windows = cache.conv_states[0]
+        is_ours = cache.conv_kernel_size[0] == taps and windows.is_contiguous()
+        if not is_ours or windows.dtype != like.dtype:  # Autocast may be on for only some steps.
+            cache.conv_states[0] = windows[..., -taps:].to(like.dtype).contiguous()
             cache.conv_kernel_size[0] = taps
         if not cache.recurrent_states[0].mT.is_contiguous():
             cache.recurrent_states[0] = cache.recurrent_states[0].mT.contiguous().mT
@@ -255,7 +258,7 @@ class _MlaForward(_Forward):
         up = layer.kv_b_proj.weight.view(layer.num_heads, -1, LATENT_DIM)
         key_up, value_up = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
         q = self._absorbed_query(x, key_up)
-        out = mla_decode(q, *_paged(latent, shared, mask), bmm1_scale=layer.scaling)
+        out = mla_decode(q, *_paged(latent, shared, mask, q.dtype), bmm1_scale=layer.scaling)
         values = torch.bmm(out.transpose(0, 1), value_up.mT).transpose(0, 1)
         return layer.o_proj(values.reshape(len(x), 1, -1)), None
 
@@ -265,11 +268,17 @@ class _MlaForward(_Forward):
             return "attn_implementation is not 'sdpa'"
         if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
             return "the mask is additive, or differs by head"
-        if type(layer.kv_b_proj) is not nn.Linear:
-            return "kv_b_proj is quantized or adapted"
+        if layer.training and layer.attention_dropout:
+            return "attention dropout is on"
+        # Some quantizers, and tensor parallelism, keep the module and swap its weight's class.
+        up = layer.kv_b_proj
+        if type(up) is not nn.Linear or type(up.weight) not in (nn.Parameter, torch.Tensor):
+            return "kv_b_proj is quantized, sharded or adapted"
+        if up.weight.dtype not in FLOAT_DTYPES:
+            return f"its weights are {up.weight.dtype}"
         if (layer.kv_lora_rank, layer.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM):
             return f"its cache rows are not {LATENT_DIM} + {ROPE_DIM} wide"
-        return None
+        return _hook_refusal(layer, "kv_b_proj")
 
     def _absorbed_query(self, x: torch.Tensor, key_up: torch.Tensor) -> torch.Tensor:
         layer = self.layer
@@ -281,13 +290,22 @@ class _MlaForward(_Forward):
         return torch.cat([torch.bmm(own.transpose(0, 1), key_up).transpose(0, 1), shared], dim=-1)
 
 
+def _hook_refusal(layer: nn.Module, name: str) -> str | None:
+    """We read this submodule's weights without calling it, so its hooks would not run."""
+    module = getattr(layer, name)
+    return f"{name} has a hook" if module._forward_hooks or module._forward_pre_hooks else None
+
+
 def _paged(
-    latent: torch.Tensor, shared: torch.Tensor, mask: torch.Tensor | None
+    latent: torch.Tensor, shared: torch.Tensor, mask: torch.Tensor | None, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Copy a `[B, 1, S, ...]` cache into pages; return them, their table and the lengths."""
+    """Copy a `[B, 1, S, ...]` cache into pages; return them, their table and the lengths.
+
+    The pages take the query's `dtype`, which under autocast is narrower than the cache's.
+    """
     batch, _, length, _ = latent.shape
     pages = -(-length // _PAGE)
-    rows = latent.new_empty(batch, pages * _PAGE, ROW_DIM)
+    rows = latent.new_empty(batch, pages * _PAGE, ROW_DIM, dtype=dtype)
     rows[:, :length, :LATENT_DIM], rows[:, :length, LATENT_DIM:] = latent[:, 0], shared[:, 0]
     if mask is None:
         lengths = torch.full((batch,), length, dtype=torch.int32, device=rows.device)

@@ -1,5 +1,6 @@
 """The transformers switch, against the stock model and the golden logits."""
 
+import contextlib
 import copy
 import inspect
 
@@ -140,13 +141,79 @@ def test_gradients_come_from_the_stock_layer_with_one_warning(caplog):
     assert caplog.text.count("gradients are needed") == 1
 
 
-def test_eager_attention_keeps_its_weights():
-    model = small_model(attn_implementation="eager")
-    expected = stepwise_logits(model, PROMPTS, [8])
+def hooked(layer, name):
+    model = small_model()
+    module = getattr(model.model.layers[layer].self_attn, name)
+    module.register_forward_hook(lambda module, inputs, output: 2 * output)
+    return model
+
+
+class StoredNegated(torch.Tensor):
+    """Like a quantized weight, it holds the true values only as `linear` sees it."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear:
+            return -function(args[0], args[1].as_subclass(torch.Tensor))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def with_a_weight_subclass():
+    model = small_model()
+    up = model.model.layers[1].self_attn.kv_b_proj
+    up.weight = torch.nn.Parameter(up.weight.data.as_subclass(StoredNegated))
+    return model
+
+
+STOCK_CALLS = {
+    "not 'sdpa'": (lambda: small_model(attn_implementation="eager"), {"mla_decode"}),
+    "dropout is on": (lambda: small_model(attention_dropout=0.5).train(), {"mla_decode"}),
+    "torch.float64": (lambda: small_model().double(), {"mla_decode"}),
+    "kv_b_proj is quantized": (with_a_weight_subclass, {"mla_decode"}),
+    "kv_b_proj has a hook": (lambda: hooked(1, "kv_b_proj"), {"mla_decode"}),
+    "forget_gate has a hook": (lambda: hooked(0, "forget_gate"), {"kda_prefill", "kda_decode"}),
+    "o_norm has a hook": (lambda: hooked(0, "o_norm"), {"kda_prefill", "kda_decode"}),
+}
+
+
+@pytest.mark.parametrize("reason", STOCK_CALLS)
+def test_what_our_kernels_would_ignore_runs_the_stock_layer(caplog, reason):
+    make_model, left = STOCK_CALLS[reason]
+    expected = stepwise_logits(make_model(), PROMPTS, [8])
+    model = make_model()  # Seeds dropout again.
     hf.enable(model)
+    warn_once.cache_clear()
     with record_tiers() as taken:
         assert relative_error(stepwise_logits(model, PROMPTS, [8]), expected) < 1e-4
-    assert "kda_decode" in taken and "mla_decode" not in taken
+    assert taken.keys() & OPS == OPS - left
+    assert caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize("first_step", [0, 1])
+def test_a_float32_model_under_autocast(first_step):
+    model = small_model()
+    expected = stepwise_logits(model, PROMPTS, [])
+    hf.enable(model)
+    with record_tiers() as taken, contextlib.ExitStack() as contexts:
+
+        def start_autocast(step):
+            if step == first_step:
+                contexts.enter_context(torch.autocast("cpu", torch.bfloat16))
+
+        logits = stepwise_logits(model, PROMPTS, [7, 8], start_autocast)
+    assert taken.keys() >= OPS
+    assert relative_error(logits[:, 7:], expected[:, 7:]) < 0.03
+
+
+def test_assisted_generation_rolls_back_through_the_stock_kda_layer():
+    model, prompt = small_model(), torch.tensor([[1, 2, 3, 4, 1, 2, 3, 4, 1, 2]])
+    options = {"max_new_tokens": 6, "prompt_lookup_num_tokens": 2}
+    try:
+        expected = model.generate(prompt, **options)
+    except ValueError as error:
+        pytest.skip(f"the stock model cannot: {error}")
+    hf.enable(model)
+    assert torch.equal(model.generate(prompt, **options), expected)
 
 
 def test_a_layer_with_a_parameter_that_we_do_not_know_is_refused(monkeypatch):
