@@ -1,9 +1,11 @@
 """A transformers Kimi Linear model with our switch, beside the stock model with FLA."""
 
 import functools
+import gc
 import re
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,7 +35,8 @@ _CONFIG = {
 }
 _PARTS = {"KDA layer": 0, "MLA layer": 3, "4 layers": None}
 _TOLERANCE = 0.03  # Two bf16 runs through four layers.
-_REPEATS = 11
+# Each decode step lengthens its cache. Up to 64 in all leave every case's page count unchanged.
+_ROUNDS, _DECODE_STEPS = 12, 5
 
 
 class _Case(NamedTuple):
@@ -73,9 +76,21 @@ def _check(options: Options) -> None:
 
 @torch.no_grad()
 def _rows(options: Options) -> list[Row]:
+    """Time every case and side in each round, and keep each one's best round.
+
+    An eager step is mostly host time, which other work on the machine only lengthens, often for
+    seconds together. Rounds spread each figure's samples over the whole run.
+    """
+    cases, device = _selection(options), options.device
+    steps = {(case, on): _prepare(case, device, on) for case in cases for on in (False, True)}
+    rounds: dict[tuple[_Case, bool], list[float]] = defaultdict(list)
+    for _ in range(_ROUNDS):
+        for (case, on), step in steps.items():
+            _switch(device, on)
+            rounds[case, on].append(_milliseconds(step, _DECODE_STEPS if case.is_decode else 1))
     rows: list[Row] = []
-    for case in _selection(options):
-        stock, ours = (_milliseconds(_prepare(case, options.device, on)) for on in (False, True))
+    for case in cases:
+        stock, ours = min(rounds[case, False]), min(rounds[case, True])
         rows.append({"case": str(case), "stock": stock, "ours": ours, "stock / ours": stock / ours})
     return rows
 
@@ -94,12 +109,16 @@ def _model(device: torch.device) -> Any:
         return AutoModel.from_config(KimiLinearConfig(**_CONFIG), dtype=torch.bfloat16).eval()
 
 
+def _switch(device: torch.device, on: bool) -> None:
+    (hf.enable if on else hf.disable)(_model(device))
+
+
 def _prepare(case: _Case, device: torch.device, switched_on: bool) -> Callable[[], torch.Tensor]:
     """Return one step of the case, with a decode step's prompt already in its cache."""
     model, index = _model(device), _PARTS[case.part]
     from transformers import DynamicCache
 
-    (hf.enable if switched_on else hf.disable)(model)
+    _switch(device, switched_on)
 
     def run(x: torch.Tensor, cache: Any) -> torch.Tensor:
         if index is None:
@@ -125,12 +144,18 @@ def _prepare(case: _Case, device: torch.device, switched_on: bool) -> Callable[[
     return decode
 
 
-def _milliseconds(step: Callable[[], torch.Tensor]) -> float:
-    seconds = []
-    for _ in range(1 + _REPEATS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds[1:])
+def _milliseconds(step: Callable[[], torch.Tensor], repeats: int) -> float:
+    """Return the median, which drops a first step that finds the CPU's caches cold."""
+    seconds, was_collecting = [], gc.isenabled()
+    gc.disable()
+    try:
+        for _ in range(repeats):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+    finally:
+        if was_collecting:
+            gc.enable()
+    return 1e3 * statistics.median(seconds)
