@@ -59,12 +59,14 @@ class Case:
         make_inputs: Returns new tensors on a device, with the same values every time.
         expected: Returns the exact results for those inputs, without changing them.
         bytes_moved: What any implementation must read and write.
+        in_place: It writes what it reads, so it takes up only half of those bytes in L2.
     """
 
     name: str
     make_inputs: Callable[[torch.device], Any]
     expected: Callable[[Any], Sequence[torch.Tensor]]
     bytes_moved: int
+    in_place: bool = False
 
 
 @dataclasses.dataclass
@@ -114,7 +116,8 @@ class Comparison:
     def _time_case(self, case: Case, contenders: list[Contender], device: torch.device) -> None:
         on_device = self.metric is Metric.DEVICE_TIME
         floor = case.bytes_moved / timing.bandwidth(device, read_only=self.traffic is Traffic.READ)
-        count = timing.copies_past_l2(case.bytes_moved, device) if on_device else 1
+        footprint = case.bytes_moved // 2 if case.in_place else case.bytes_moved
+        count = timing.copies_past_l2(footprint, device) if on_device else 1
         copies = [case.make_inputs(device) for _ in range(count)]
 
         def time(result: Result, contender: Contender) -> None:

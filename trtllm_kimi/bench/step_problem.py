@@ -49,7 +49,8 @@ class StepShape:
 
 def step_case(shape: StepShape) -> Case:
     """Return a case whose results are the output and the state pool."""
-    return Case(str(shape), functools.partial(make_step, shape), exact_results, shape.bytes_moved)
+    make = functools.partial(make_step, shape)
+    return Case(str(shape), make, exact_results, shape.bytes_moved, in_place=True)
 
 
 def make_step(shape: StepShape, device: torch.device) -> StepProblem:

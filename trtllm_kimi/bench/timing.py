@@ -16,10 +16,10 @@ _MOST_CALLS_PER_GRAPH = 32
 _MOST_COPIES = 128
 
 
-def copies_past_l2(bytes_moved: int, device: torch.device) -> int:
+def copies_past_l2(bytes_touched: int, device: torch.device) -> int:
     """Return how many copies of its inputs a call must rotate through to find L2 cold."""
     cache = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(-(-3 * cache // bytes_moved), _MOST_COPIES)
+    return min(-(-3 * cache // bytes_touched), _MOST_COPIES)
 
 
 def graph_microseconds(calls: Sequence[Callable[[], object]], bytes_moved: int) -> float:

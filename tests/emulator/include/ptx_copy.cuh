@@ -112,7 +112,17 @@ inline void bulk_store(void* to, u32 from, u32 bytes) {
 inline void bulk_prefetch(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
 inline void prefetch_tensor_map(const TensorMap&) {}
 
-enum CachePolicy { EVICT_NORMAL, EVICT_FIRST };
+enum CachePolicy { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST, BACK_TO_NORMAL };
+
+inline void bulk_prefetch(const void* from, u32 bytes, CachePolicy) { bulk_prefetch(from, bytes); }
+template <class T>
+T load_global(const T* from, CachePolicy) {
+  return __ldcg(from);
+}
+template <class T>
+void store_global(T* to, T x, CachePolicy) {
+  __stwb(to, x);
+}
 
 template <int RANK>
 void tma_multicast(u32 to, const TensorMap& map, const int (&c)[RANK], Mbarrier& landed, u16 blocks,

@@ -25,8 +25,13 @@ def parts(request, monkeypatch):
 
 @pytest.mark.parametrize(
     "form",
-    [K3, GDN, dataclasses.replace(GDN, heads=8, key_heads=1)],
-    ids=["k3", "gdn", "group-of-8"],
+    [
+        K3,
+        GDN,
+        dataclasses.replace(GDN, heads=8, key_heads=1),
+        dataclasses.replace(GDN, conv=False, norm=False),
+    ],
+    ids=["k3", "gdn", "group-of-8", "bare"],
 )
 def test_decode(hopper, parts, form):
     layer, slots = Layer(form, hopper), [3, 0]

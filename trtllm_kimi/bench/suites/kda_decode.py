@@ -28,8 +28,8 @@ def benchmarks() -> list[Benchmark]:
             "bare",
             "KDA decode, the recurrence alone",
             [step_case(StepShape(*size, fused=False)) for size in _BATCHES],
-            [OURS[1], FLA],
-            ratios=[("triton", "FLA")],
+            [*OURS, FLA],
+            ratios=[("hopper", "FLA"), ("triton", "FLA")],
         ),
         _compare(
             "fused",

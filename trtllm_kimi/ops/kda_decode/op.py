@@ -115,9 +115,6 @@ def _run(
         Tier.HOPPER: lambda: hopper.refusal(call),
         Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype),
     }
-    if conv_pool is None and output_gate is None:
-        # With nothing to tie a head together, Triton's one-warp programs stream faster.
-        del tiers[Tier.HOPPER]
     tier = select_tier("kda_decode", q.device, tiers)
     if tier is Tier.HOPPER:
         hopper.run(call)

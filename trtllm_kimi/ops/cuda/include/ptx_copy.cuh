@@ -1,4 +1,4 @@
-// Asynchronous copies between global and shared memory, and 8x8 matrix moves.
+// Asynchronous copies between global and shared memory, cache policies, and 8x8 matrix moves.
 #pragma once
 
 // Copies BYTES (4, 8 or 16) for this thread, or writes zeros and reads nothing if not `valid`.
@@ -36,8 +36,41 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// How long L2 should keep what a load brings in.
-enum CachePolicy : u64 { EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12f0000000000000 };
+// How long L2 should keep a line, as createpolicy encodes it. EVICT_NORMAL leaves a cached line's
+// priority as it is; BACK_TO_NORMAL resets it.
+enum CachePolicy : u64 {
+  EVICT_NORMAL = 0x1000000000000000,
+  EVICT_FIRST = 0x12f0000000000000,
+  EVICT_LAST = 0x14f0000000000000,
+  BACK_TO_NORMAL = 0x16f0000000000000,
+};
+
+DEVICE void bulk_prefetch(const void* from, u32 bytes, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               ::"l"(from), "r"(bytes), "l"(u64(policy)));
+}
+
+// One thread's loads, which bypass L1, and stores.
+DEVICE float4 load_global(const float4* from, CachePolicy policy) {
+  float4 x;
+  asm volatile("ld.global.cg.L2::cache_hint.v4.f32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "l"(from), "l"(u64(policy)));
+  return x;
+}
+DEVICE uint2 load_global(const uint2* from, CachePolicy policy) {
+  uint2 x;
+  asm volatile("ld.global.cg.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+               : "=r"(x.x), "=r"(x.y) : "l"(from), "l"(u64(policy)));
+  return x;
+}
+DEVICE void store_global(float4* to, float4 x, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.f32 [%0], {%1, %2, %3, %4}, %5;"
+               ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w), "l"(u64(policy)) : "memory");
+}
+DEVICE void store_global(uint2* to, uint2 x, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;"
+               ::"l"(to), "r"(x.x), "r"(x.y), "l"(u64(policy)) : "memory");
+}
 
 // Box copies; coordinates are innermost first, and shared addresses are multiples of 128. A load
 // counts the whole box's bytes, in bounds or not. A multicast lands at the same address, and counts

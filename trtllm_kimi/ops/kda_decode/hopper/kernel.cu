@@ -90,6 +90,7 @@ DEVICE void write_normed(const Step& p, const Place& at, Shared& shared) {
 KERNEL(SIZE, BLOCKS) kda_step(PARAMS(Step) p) {
   Shared& shared = shared_storage<Shared>();
   wait_for_previous_kernel();
+  let_next_kernel_start();
   // The two syncs keep the loads in this order: the slot, then all that can go without it.
   const Place at(p);
   __syncwarp();
@@ -101,31 +102,27 @@ KERNEL(SIZE, BLOCKS) kda_step(PARAMS(Step) p) {
   const int first = at.part * at.rows, passes = at.rows / PASS_ROWS;
   const int row = threadIdx.x / ROW_LANES * THREAD_ROWS, quad = row * ROW_QUADS + lane_in_row();
   StateQuad* const rows = p.states[at.slot] + (at.head * SIZE + first) * ROW_QUADS;
-  const auto prefetch = [&](int pass) {
-    if (pass < passes && warp_index() == 1 && elect_one())
-      bulk_prefetch(rows + pass * PASS_QUADS, PASS_QUADS * sizeof(StateQuad));
-  };
+  const CachePolicy policy = load_policy(at);
 
   preamble.load_windows(p, at);
-  StoredTile upcoming(rows + quad);
+  StoredTile upcoming(rows + quad, policy);
   if ((NORM || VERIFY) && threadIdx.x == 0) start_transfers(p, at, shared);
-#pragma unroll
-  for (int pass = 1; pass < AHEAD; ++pass) prefetch(pass);
   preamble.publish(p, shared);
   __syncthreads();
   if (VERIFY && at.accepted) shared.records_landed.wait(0);
   // Past this barrier every block has read the old windows and records, and can receive outputs.
-  if (p.parts_log2 + p.group_log2) cluster_arrive(), cluster_wait();
+  if (CLUSTERED && p.parts_log2 + p.group_log2) cluster_arrive(), cluster_wait();
   preamble.store(p, at, shared);
 
 #pragma unroll 1
   for (int pass = 0;; ++pass) {
     StateQuad* const home = rows + (pass * PASS_QUADS + quad);
-    prefetch(pass + AHEAD);
+    if (pass + 1 < passes && warp_index() == 1 && elect_one())
+      bulk_prefetch(rows + (pass + 1) * PASS_QUADS, PASS_QUADS * sizeof(StateQuad), policy);
     const Tile tile(upcoming);
     run_pass(p, at, shared, tile, home, first + pass * PASS_ROWS + row);
     if (pass + 1 >= passes) break;
-    upcoming = StoredTile(home + PASS_QUADS);
+    upcoming = StoredTile(home + PASS_QUADS, policy);
   }
   if (NORM && at.part == 0) write_normed(p, at, shared);
 }

@@ -18,10 +18,10 @@ _LARGEST_CLUSTER = 8
 _LARGEST_BATCH = 2**16 - 1
 _BF16, _FP32 = torch.bfloat16, torch.float32
 
-# State rows a thread, blocks an SM, and passes prefetched into L2. Decode wants many blocks in
-# flight. Verify is bound by shared memory, whose reads a thread's rows share.
-_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6, "AHEAD": 2}
-_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3, "AHEAD": 1}
+# State rows a thread, and blocks an SM. Decode wants many blocks in flight. Verify is bound by
+# shared memory, whose reads a thread's rows share.
+_DECODE = {"THREAD_ROWS": 2, "BLOCKS": 6}
+_VERIFY = {"THREAD_ROWS": 4, "BLOCKS": 3}
 
 # `DraftRecords.steps`, `DraftRecords.conv_inputs` and the accepted counts; None for decode.
 Drafts = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor] | None
@@ -36,11 +36,14 @@ class Variant(NamedTuple):
     bf16_pool: bool
     group: int
 
+    def cluster(self, parts: int) -> int:
+        """Return the blocks that must meet, with heads in that many parts."""
+        return self.group * parts if self.conv or self.norm or self.capacity else 1
+
 
 @functools.cache
 def kernels(variant: Variant) -> tuple[Kernel, ...]:
     """Return one build, set up for heads in 1, 2 and 4 parts, or as many of those as it allows."""
-    tuning = _VERIFY if variant.capacity else _DECODE
     shared_bytes = max(variant.capacity, 1) * (9 * _SIZE * 4 + 48) + 16
     defines = {
         "CONV": variant.conv,
@@ -48,10 +51,10 @@ def kernels(variant: Variant) -> tuple[Kernel, ...]:
         "CAPACITY": variant.capacity,
         "BF16_POOL": variant.bf16_pool,
         "SHARED_BYTES": shared_bytes,
-        **tuning,
+        **(_VERIFY if variant.capacity else _DECODE),
     }
     splits = [parts for parts in (1, 2, 4) if parts * 16 * defines["THREAD_ROWS"] <= _SIZE]
-    clusters = [variant.group * parts for parts in splits]
+    clusters = map(variant.cluster, splits)
     return tuple(
         Kernel(_SOURCE, "kda_step", _STEP, _SIZE, shared_bytes, defines, cluster, overlap=True)
         for cluster in clusters
@@ -127,8 +130,8 @@ def _parts_log2(heads: int, variant: Variant, device: torch.device) -> int:
     if variant.capacity:
         # Verify's preamble is long: halves gain 12% while they fit in one wave, then lose 5%.
         return int(2 * heads <= _VERIFY["BLOCKS"] * multiprocessors)
-    # Halves never measured slower than whole heads. Quarters pay while SMs would otherwise idle.
-    return 2 if 2 * heads <= multiprocessors else 1
+    # A quarter is a single pass. In bf16 it is too few bytes, unless SMs would otherwise idle.
+    return 1 if variant.bf16_pool and 2 * heads > multiprocessors else 2
 
 
 def _variant(call: StepCall, drafts: Drafts) -> Variant:

@@ -3,12 +3,13 @@
 //   CONV, NORM   the optional stages
 //   CAPACITY     the tokens that a slot's records hold; 0 builds decode, which has no records
 //   BF16_POOL    the state pool's type
-//   THREAD_ROWS, BLOCKS, AHEAD   the tuning, explained in launch.py
+//   THREAD_ROWS, BLOCKS   the tuning, explained in launch.py
 #pragma once
 
 #include <ptx.cuh>
 
 constexpr bool VERIFY = CAPACITY > 0;
+constexpr bool CLUSTERED = CONV || NORM || VERIFY;  // bare decode's blocks share nothing
 constexpr int TOKENS = VERIFY ? CAPACITY : 1;
 constexpr int SIZE = 128;  // of a head, and the threads of a block
 constexpr int WARPS = SIZE / 32;

@@ -20,25 +20,32 @@ DEVICE float4 widen(uint2 x) {
   const float2 low = unpack_bf16(x.x), high = unpack_bf16(x.y);
   return make_float4(low.x, low.y, high.x, high.y);
 }
-DEVICE void store_quad(float4* to, float4 x) { __stwb(to, x); }
+
+// L2 holds a line of state from its load to its store, which is 1-4% faster. The store lets go of
+// it, so rows that will not be stored must not be held: they would crowd out other kernels' data.
+// The vote shows ptxas that the policy is uniform, which saves it a register.
+DEVICE CachePolicy load_policy(const Place& at) {
+  return !VERIFY || __any_sync(ALL_LANES, at.accepted) ? EVICT_LAST : EVICT_NORMAL;
+}
+DEVICE void store_quad(float4* to, float4 x) { store_global(to, x, BACK_TO_NORMAL); }
 DEVICE void store_quad(uint2* to, float4 x) {
-  __stwb(to, make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)));
+  store_global(to, make_uint2(pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)), BACK_TO_NORMAL);
 }
 
 DEVICE float dot(float4 a, float4 b, float sum) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
-// A thread's rows as the pool stores them. Evict-first hints would gain 0.2 us at small batches,
-// and lose 3% at large ones.
+// A thread's rows as the pool stores them.
 struct StoredTile {
   StateQuad quads[THREAD_ROWS][QUADS];
 
-  DEVICE explicit StoredTile(const StateQuad* from) {
+  DEVICE StoredTile(const StateQuad* from, CachePolicy policy) {
 #pragma unroll
     for (int r = 0; r < THREAD_ROWS; ++r)
 #pragma unroll
-      for (int i = 0; i < QUADS; ++i) quads[r][i] = __ldcg(from + (r * QUADS + i) * ROW_LANES);
+      for (int i = 0; i < QUADS; ++i)
+        quads[r][i] = load_global(from + (r * QUADS + i) * ROW_LANES, policy);
   }
 };
 
