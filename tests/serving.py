@@ -5,7 +5,7 @@ import random
 import pytest
 
 from trtllm_kimi import LLM, KvCacheConfig, SamplingParams
-from trtllm_kimi.executor.cross_check import solo_errors
+from trtllm_kimi.executor.cross_check import count_leaks, solo_errors
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -42,9 +42,4 @@ def assert_matches_solo_runs(llm, results):
 
 def assert_nothing_leaked(engine):
     """Every slot and page of an idle engine is free, or belongs to a cached prefix."""
-    resources = engine.resources
-    prefixes = resources.prefix_cache.prefixes.values()
-    held_pages = {page for prefix in prefixes for page in prefix.pages.tolist()}
-    assert resources.slots.num_free + len(prefixes) == resources.slots.capacity
-    assert resources.pages.cache.num_free + len(held_pages) == resources.pages.cache.capacity
-    assert not resources.pages.request_counts.any()
+    assert count_leaks(engine.resources) == 0

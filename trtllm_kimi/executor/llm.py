@@ -19,6 +19,7 @@ from trtllm_kimi.executor.settings import LlmArgs, SamplingParams
 from trtllm_kimi.executor.stats import RunStats
 from trtllm_kimi.executor.tokenizer import load_tokenizer
 from trtllm_kimi.executor.warmup import warm_up
+from trtllm_kimi.mamba import ProjectionConfig
 from trtllm_kimi.model.checkpoint import Checkpoint
 from trtllm_kimi.model.config import read_config
 from trtllm_kimi.model.decoder import KimiForCausalLM
@@ -50,14 +51,16 @@ class LLM:
         self._config = read_config(self._model_dir)
         self._lock = threading.Lock()
 
-        build = functools.partial(KimiForCausalLM, self._config, args.kda_projection_config)
-        meta_model = build(torch.device("meta"), args.torch_dtype)
-        sizes = size_caches(args, meta_model)
+        build = functools.partial(KimiForCausalLM, self._config)
+        projection, meta = args.kda_projection_config, torch.device("meta")
+        sizes = size_caches(args, build(projection, meta, args.torch_dtype))
         checkpoint = Checkpoint(self._model_dir)
-        checkpoint.check(meta_model.weight_loaders())
+        # All projections read the same tensors. The others also compute as they load, and
+        # arithmetic on the meta device costs seconds of imports.
+        checkpoint.check(build(ProjectionConfig(), meta, args.torch_dtype).weight_loaders())
 
         with self._on_device():
-            real_model = build(args.device, args.torch_dtype)
+            real_model = build(projection, args.device, args.torch_dtype)
             checkpoint.load(real_model.weight_loaders())
             runner = ModelRunner(args, real_model, *allocate_caches(args, self._config, sizes))
             self.warm_up_seconds = warm_up(args, runner) if args.device.type == "cuda" else 0.0

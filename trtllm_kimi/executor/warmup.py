@@ -46,7 +46,7 @@ def _context_steps(args: LlmArgs, runner: ModelRunner) -> Iterator[Step]:
 
     def contexts(count: int, tokens: int, resumed: bool) -> list[Row]:
         """Ragged rows: each is as long as it can be while leaving a token for every later one."""
-        rows = []
+        rows: list[Row] = []
         for slot in range(count):
             length = min(tokens - (count - 1 - slot), longest if resumed else reach)
             # One long history is enough, and more would only take time.

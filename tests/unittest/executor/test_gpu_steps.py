@@ -1,5 +1,6 @@
 """What a step does on the GPU, and that warm-up leaves nothing to build."""
 
+import gc
 import re
 
 import numpy as np
@@ -85,8 +86,15 @@ def test_only_our_kernels_touch_state_rows_and_nothing_waits_for_the_gpu(runner)
     assert Tier.REFERENCE not in set().union(*tiers.values())
 
 
+def tensor_bytes():
+    """Return the current and the peak bytes of tensors, without the allocator's rounding."""
+    stats = torch.cuda.memory_stats()
+    return stats["requested_bytes.all.current"], stats["requested_bytes.all.peak"]
+
+
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "reuse and speculation"])
 def test_after_warm_up_nothing_compiles_and_memory_does_not_grow(model_dir, extras):
+    gc.collect()  # An earlier test's model that went during this one would hide any growth.
     torch.cuda.reset_peak_memory_stats()
     llm = make_llm(
         model_dir,
@@ -97,7 +105,7 @@ def test_after_warm_up_nothing_compiles_and_memory_does_not_grow(model_dir, extr
         cache={"dtype": "fp8", "enable_block_reuse": extras},
         speculative_config=NGramDecodingConfig() if extras else None,
     )
-    held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    held, peak = tensor_bytes()
     with record_compilations() as compilations:
         for batch_size in (1, 3, 16):
             for length in range(1, 301, 13 if extras else 1):
@@ -106,6 +114,8 @@ def test_after_warm_up_nothing_compiles_and_memory_does_not_grow(model_dir, extr
         # Mixed steps with every count of contexts and of generations.
         prompts = [random_prompt(1 + 37 * seed % 400, seed % 5) for seed in range(100)]
         llm.generate(prompts, [with_logits(1 + i * i % 23, temperature=1) for i in range(100)])
+        llm.generate(prompts[:16], with_logits(1, return_context_logits=True))
     assert compilations == []
-    assert torch.cuda.memory_allocated() <= held
-    assert torch.cuda.max_memory_allocated() <= peak
+    held_after, peak_after = tensor_bytes()
+    assert held_after <= held
+    assert peak_after <= peak

@@ -1,5 +1,7 @@
 """Recycled slots, graph padding, and recovery from an exception, on the real model."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -87,4 +89,37 @@ def test_the_llm_works_after_an_error_between_two_layers(model_dir, device, erro
     assert_nothing_leaked(llm._engine)
     results = llm.generate(prompts, with_logits(4))
     assert [len(ids) for ids in output_ids(results)] == [4, 4]
+    assert_matches_solo_runs(llm, results)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ctrl_c_as_any_part_of_a_step_ends_does_no_harm(model_dir, device):
+    cache = {"enable_block_reuse": True}
+    llm = make_llm(model_dir, device, cache=cache, max_num_tokens=16, speculative_config={})
+    prompts = [[1] * 17, [1] * 16 + [2]]
+    params = [with_logits(2), with_logits(1, temperature=1, seed=0)]
+    files = ("runner.py", "graphs.py", "sampler.py", "staging.py", "metadata.py", "mixer.py")
+    visited, previous = set(), sys.getprofile()
+
+    def interrupt_at_a_new_return(frame, event, _):
+        code = frame.f_code
+        ours = "trtllm_kimi" in code.co_filename and code.co_filename.endswith(files)
+        # Python would swallow an exception from a generator that is being closed.
+        if event == "return" and ours and code.co_name != "<genexpr>" and code not in visited:
+            visited.add(code)
+            raise KeyboardInterrupt
+
+    # Each call inherits what the one before left half done, and gets further.
+    while True:
+        sys.setprofile(interrupt_at_a_new_return)
+        try:
+            results = llm.generate(prompts, params)
+            break
+        except KeyboardInterrupt:
+            assert_nothing_leaked(llm._engine)
+        finally:
+            sys.setprofile(previous)
+    assert len(visited) > 20
+    assert torch.is_grad_enabled()
+    assert [result.cached_tokens for result in results] == [0, 16]
     assert_matches_solo_runs(llm, results)

@@ -5,18 +5,18 @@ take more time than the attention.
 """
 
 import functools
+import gc
 import multiprocessing
 import os
-import random
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from trtllm_kimi import (
@@ -26,25 +26,43 @@ from trtllm_kimi import (
     RequestOutput,
     SamplingParams,
 )
-from trtllm_kimi.bench.benchmark import Benchmark, Measurement, Options, Row
+from trtllm_kimi.bench.benchmark import Benchmark, Measurement, Options, Row, Table
 from trtllm_kimi.bench.compilations import record_compilations
+from trtllm_kimi.bench.soak import Soak, exceeded, random_tokens, soak_failures
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, row_errors, solo_errors
 from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
 from trtllm_kimi.ops.latent import ROW_DIM
 
 _SHARED_PREFIX, _SUFFIX = 8192, 64
 _LONG_PROMPT = 262_144
-_SOAK_REQUESTS, _SOAK_REQUESTS_A_CALL, _SOAK_CHECK_EVERY = 5000, 250, 50
 _MIB = 2**20
+
+
+@dataclass
+class _Trial:
+    """A measurement with conditions. One that fails them still reports its figures."""
+
+    name: str
+    title: str
+    run: Callable[[Options], tuple[list[Row], list[str]]]  # The rows, and the failures.
+    warm_up: Callable[[Options], object] | None = None
+
+    def check(self, options: Options) -> None:
+        if self.warm_up is not None:
+            self.warm_up(options)
+
+    def measure(self, options: Options) -> Table:
+        rows, failures = self.run(options)
+        return Table(self.name, self.title, rows, failures=failures)
 
 
 def benchmarks() -> list[Benchmark]:
     reuse = f"first token of a prompt of {_SHARED_PREFIX} shared tokens and {_SUFFIX} of its own"
     return [
         Measurement("prefix-reuse", reuse, _prefix_reuse, _reuse_llm),
-        Measurement("long-prompt", "one prompt, in steps of 8192 tokens", _long_prompt, _long_llm),
-        Measurement("soak", "random requests through a cache that is too small", _soak, _soak_llm),
-        Measurement("start-up", "LLM(...) in a new process, with default limits", _start_up),
+        _Trial("long-prompt", "one prompt, in steps of 8192 tokens", _long_prompt, _long_llm),
+        _Trial("soak", "random requests through a cache that is too small", _soak, _soak_llm),
+        _Trial("start-up", "LLM(...) in a new process, with default limits", _start_up),
     ]
 
 
@@ -62,8 +80,9 @@ def _llm(options: Options, cache: dict[str, Any], **settings: Any) -> LLM:
     return LLM(_checkpoint().name, device=options.device, kv_cache_config=cache_config, **settings)
 
 
-def _tokens(length: int, seed: int) -> list[int]:
-    return np.random.default_rng(seed).integers(256, size=length).tolist()
+def _bytes(moment: str) -> int:
+    """Return the "current" or "peak" bytes of tensors, without the allocator's rounding."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{moment}"]
 
 
 def _timed(llm: LLM, prompt: list[int], max_tokens: int = 1) -> tuple[float, RequestOutput]:
@@ -90,7 +109,7 @@ def _prefix_reuse(options: Options) -> list[Row]:
     runs: dict[str, list[tuple[float, RequestOutput]]] = {"miss": [], "hit": []}
     for trial in range(7):
         for suffix, case in enumerate(runs):
-            prompt = _tokens(_SHARED_PREFIX, trial) + _tokens(_SUFFIX, 100 + suffix)
+            prompt = random_tokens(_SHARED_PREFIX, trial) + random_tokens(_SUFFIX, 100 + suffix)
             runs[case].append(_timed(llm, prompt))
     return [
         {
@@ -108,28 +127,29 @@ def _long_llm(options: Options) -> LLM:
     return _llm(options, {}, max_batch_size=1, max_seq_len=_LONG_PROMPT + 64)
 
 
-def _long_prompt(options: Options) -> list[Row]:
-    llm, rows = _long_llm(options), list[Row]()
+def _long_prompt(options: Options) -> tuple[list[Row], list[str]]:
+    llm, rows, scratches = _long_llm(options), list[Row](), list[int]()
     for length in (_LONG_PROMPT // 10, _LONG_PROMPT):
         # The same last token, first as a decode step and then as the end of a context.
-        prompt = _tokens(length - 1, length)
+        prompt = random_tokens(length - 1, length)
         decoded = _timed(llm, prompt, max_tokens=2)[1].outputs[0]
+        gc.collect()  # A discarded model that went during the run would count as scratch.
         torch.cuda.reset_peak_memory_stats()
         seconds, result = _timed(llm, prompt + decoded.token_ids[:1])
         logits = [output.generation_logits for output in (decoded, result.outputs[0])]
-        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        scratches.append(_bytes("peak") - _bytes("current"))
         rows.append(
             {
                 "tokens": length,
                 "ms": 1e3 * seconds,
-                "peak scratch MiB": scratch / _MIB,
+                "peak scratch MiB": scratches[-1] / _MIB,
                 "latent cache MiB": length * ROW_DIM / _MIB,
                 "decode against context": _checked(
                     row_errors(*(x[-1:] for x in logits if x is not None))
                 ),
             }
         )
-    return rows
+    return rows, ["scratch grows with the prompt"] if scratches[1] > scratches[0] else []
 
 
 def _soak_llm(options: Options) -> LLM:
@@ -145,73 +165,40 @@ def _soak_llm(options: Options) -> LLM:
     )
 
 
-def _soak_request(index: int) -> tuple[list[int], SamplingParams]:
-    """Half the prompts start with one of 16 stems, and a third of the requests sample."""
-    draw = random.Random(index)
-    stem = draw.randrange(16)
-    prompt = _tokens(48 * (stem + 1), stem) if draw.random() < 0.5 else []
-    prompt += _tokens(round(1024 ** draw.random()), 16 + index)
-    return prompt, SamplingParams(
-        max_tokens=round(64 ** draw.random()),
-        temperature=draw.choice([0, 0, 1]),
-        seed=index,
-        ignore_eos=True,
-        return_generation_logits=index % _SOAK_CHECK_EVERY == 0,
-    )
-
-
-def _serve_in_calls(llm: LLM) -> tuple[list[RequestOutput], Counter[str]]:
-    """Serve the soak's requests. Each call drains, and so passes through the smaller graphs."""
-    results: list[RequestOutput] = []
-    counts: Counter[str] = Counter()
-    for first in range(0, _SOAK_REQUESTS, _SOAK_REQUESTS_A_CALL):
-        indices = range(first, first + _SOAK_REQUESTS_A_CALL)
-        prompts, params = zip(*map(_soak_request, indices), strict=True)
-        served = llm.generate(prompts, params)
-        if [len(r.outputs[0].token_ids) for r in served] != [p.max_tokens for p in params]:
-            raise RuntimeError("a request returned the wrong number of tokens")
-        results += served
-        counts.update({f"steps: {path}": count for path, count in llm.stats.steps.items()})
-        counts["drafts verified"] += llm.stats.draft_tokens
-        counts["drafts accepted"] += llm.stats.accepted_draft_tokens
-        counts["steps with a request waiting for pages"] += llm.stats.cache_waits
-        counts["snapshots evicted"] += llm.stats.evicted_snapshots
-    return results, counts
-
-
-def _soak(options: Options) -> list[Row]:
+def _soak(options: Options) -> tuple[list[Row], list[str]]:
+    gc.collect()  # A discarded model that went during the run would hide any growth.
+    torch.cuda.reset_peak_memory_stats()
     llm = _soak_llm(options)
-    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    gc.collect()
+    held, peak, reserved = _bytes("current"), _bytes("peak"), torch.cuda.memory_reserved()
     with record_compilations() as compilations:
-        start = time.perf_counter()
-        results, counts = _serve_in_calls(llm)
-        seconds = time.perf_counter() - start
-
-    sample = results[::_SOAK_CHECK_EVERY]
-    figures = {
-        "requests": len(results),
-        "seconds": seconds,
-        "prompt tokens": sum(len(result.prompt_token_ids) for result in results),
-        "prompt tokens reused": sum(result.cached_tokens for result in results),
-        "generated tokens": sum(len(result.outputs[0].token_ids) for result in results),
-        **dict(sorted(counts.items())),
+        figures = Soak().run(llm)
+    growth = {
         "kernels built after warm-up": len(compilations),
-        "growth of allocated memory, MiB": (torch.cuda.memory_allocated() - allocated) / _MIB,
-        "growth of reserved memory, MiB": (torch.cuda.memory_reserved() - reserved) / _MIB,
-        "requests checked against solo runs": len(sample),
-        "worst row of their logits": _checked(torch.cat([solo_errors(llm, r) for r in sample])),
+        "growth of allocated memory, MiB": (_bytes("current") - held) / _MIB,
+        "growth of its peak, MiB": (_bytes("peak") - peak) / _MIB,
     }
-    return [{"figure": name, "value": value} for name, value in figures.items()]
+    failures = soak_failures(figures) + exceeded(growth, dict.fromkeys(growth, 0))
+    if not any(name.endswith("graph") for name in figures):
+        failures.append("no step was replayed from a graph")
+    figures |= growth
+    figures["growth of reserved memory, MiB"] = (torch.cuda.memory_reserved() - reserved) / _MIB
+    return [{"figure": name, "value": value} for name, value in figures.items()], failures
 
 
-def _start_up(options: Options) -> list[Row]:
-    rows = []
+def _start_up(options: Options) -> tuple[list[Row], list[str]]:
+    """Files in the kernel cache prove that the cold start compiled and the warm one did not."""
+    rows, files = list[Row](), list[set[Path]]()
     with tempfile.TemporaryDirectory() as kernels:
         for case in ("cold", "warm"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 figures = process.submit(_start, _checkpoint().name, kernels, options.device)
                 rows.append({"kernel cache": case, **figures.result()})
-    return rows
+            files.append(set(Path(kernels).rglob("*cubin*")))
+    failures = [] if files[0] else ["the cold start stored no kernel, so it found them elsewhere"]
+    if added := files[1] - files[0]:
+        failures.append(f"the warm start compiled {len(added)} kernels")
+    return rows, failures
 
 
 def _start(model_dir: str, kernel_cache: str, device: torch.device) -> Row:
