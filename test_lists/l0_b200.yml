@@ -25,10 +25,13 @@ l0_b200:
   - unittest/ops/test_norm.py
   - unittest/ops/test_kda_decode.py
   - unittest/ops/test_kda_verify.py
+  - unittest/ops/test_generation_known_faults.py
+  - unittest/ops/test_generation_at_scale.py
   - unittest/mamba/test_kda_mixer.py
   - unittest/mamba/test_gdn_mixer.py
   # MLA and the FMHA adapter
   - unittest/ops/mla_append
+  - unittest/ops/mla_context
   - unittest/ops/mla_decode
   - unittest/attention_backend
   # The plugin, in the test double and in the real host

@@ -44,6 +44,10 @@ class Backend:
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def interpreted(self):
+        return self.tier is Tier.TRITON and self.device.type == "cpu"
+
 
 def _backend(tier):
     if tier is Tier.REFERENCE:

@@ -9,8 +9,12 @@ import math
 import torch
 import torch.nn.functional as F
 
-from tests.numerics import relative_error
+from tests.numerics import raw_gate, relative_error
+from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
+from trtllm_kimi.ops.norm import gated_rms_norm
+from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
 from trtllm_kimi.ops.tiers import Tier
 
 # One rounding of the output to the activation dtype; float32 sums elsewhere.
@@ -34,6 +38,7 @@ class Form:
 
 
 K3 = Form(heads=1, key_heads=1, key_size=128, value_size=128)
+TP8 = dataclasses.replace(K3, heads=12, key_heads=12)
 BARE = Form(conv=False, norm=False, lower_bound=None, key_size=64)
 GDN = Form(heads=4, key_heads=2, value_size=64, lower_bound=None, gdn=True)
 
@@ -42,6 +47,20 @@ def spaced(*shape, dtype, device):
     """Return random rows with a gap after each, as TensorRT-LLM's interleaved pools have."""
     size = torch.Size(shape[1:]).numel()
     return torch.randn(shape[0], size + 32, device=device).to(dtype)[:, :size].view(shape)
+
+
+def far_apart(*tensors):
+    """Copy tensors of three rows to a pitch of 2^31 bytes, which is 2^30 elements in 16 bits.
+
+    They share 4 GiB. On a CPU, only the part that is touched is ever backed by memory.
+    """
+    room = max(x[0].nbytes for x in tensors) // 256 * 256 + 256
+    memory = tensors[0].new_empty(2**32 + room * len(tensors), dtype=torch.uint8)
+    views = [memory[i * room :].view(x.dtype) for i, x in enumerate(tensors)]
+    return [
+        view.as_strided(x.shape, (2**31 // x.itemsize, *x.stride()[1:])).copy_(x)
+        for view, x in zip(views, tensors, strict=True)
+    ]
 
 
 class Layer:
@@ -70,6 +89,8 @@ class Layer:
 
     def indices(self, values, dtype=torch.int32):
         """Return a list on the device, starting partway into its buffer."""
+        if isinstance(values, torch.Tensor):
+            return values
         return torch.tensor([0, *values], dtype=dtype, device=self.device)[1:]
 
     def tokens(self, count):
@@ -89,7 +110,7 @@ class Layer:
             "g": g if form.gdn else g.unflatten(1, (form.heads, form.key_size)),
             "beta": beta,
             "state_pool": self.state,
-            "state_indices": slots if isinstance(slots, torch.Tensor) else self.indices(slots),
+            "state_indices": self.indices(slots),
             "A_log": self.A_log,
             "dt_bias": self.dt_bias,
             "lower_bound": form.lower_bound,
@@ -146,24 +167,10 @@ class Layer:
         return output, state, window
 
 
-def probe(backend, xs, *, heads=1, size=128, g=0.0, beta=0.5):
-    """Return activated tokens with q = k = e0 and v = x e0. Each moves S[0][0] towards its x."""
-    like = {"dtype": backend.dtype, "device": backend.device}
-    key = torch.zeros(len(xs), heads, size, **like)
-    key[..., 0] = 1
-    return {
-        "q": key,
-        "k": key,
-        "v": key * torch.tensor(xs, **like)[:, None, None],
-        "g": torch.full_like(key, g),
-        "beta": torch.full(key.shape[:2], beta, **like),
-        "use_gate_in_kernel": False,
-        "use_beta_sigmoid_in_kernel": False,
-    }
-
-
 def int32(backend, *values):
-    return torch.tensor(values, dtype=torch.int32, device=backend.device)
+    """Return a list or a table that starts partway into its buffer, as a step's arrays do."""
+    table = torch.tensor(values, dtype=torch.int32, device=backend.device)
+    return F.pad(table.flatten(), (1, 0))[1:].view(table.shape)
 
 
 def capture(function):
@@ -176,21 +183,31 @@ def capture(function):
 
 
 class Speculating(Layer):
-    """A layer with records, which start as NaN."""
+    """A layer with records, which start as NaN, and a method for each op of a step.
+
+    Given tensors for their lists, they can be captured. `changes` replace op arguments.
+    """
 
     def __init__(self, form, backend, capacity=8, **options):
         super().__init__(form, backend, **options)
-        self.conv_pool = self.windows if form.conv else None
         self.records = DraftRecords.allocate(capacity, self.state, self.conv_pool)
         for record in self.records:
             if record is not None:
                 record.fill_(math.nan)
 
-    def verify(self, tokens, slots, accepted):
+    @property
+    def conv_pool(self):
+        return self.windows if self.form.conv else None
+
+    @property
+    def pools(self):
+        return [x for x in (self.state, self.conv_pool, *self.records) if x is not None]
+
+    def verify(self, tokens, slots, accepted, **changes):
         call = self.arguments(tokens, slots)
-        out = torch.full_like(call["v"], math.nan)
+        call["out"] = torch.full_like(call["v"], math.nan)
         return kda_verify(
-            **call, records=self.records, num_accepted=self.indices(accepted), out=out
+            **call | changes, records=self.records, num_accepted=self.indices(accepted)
         )
 
     def commit(self, slots, accepted):
@@ -201,3 +218,77 @@ class Speculating(Layer):
             state_indices=self.indices(slots),
             num_accepted=self.indices(accepted),
         )
+
+    def decode(self, tokens, slots, **changes):
+        return kda_decode(**self.arguments(tokens, slots) | changes)
+
+    def verify_and_keep(self, tokens, slots, **changes):
+        none = torch.zeros_like(self.indices(slots))
+        out = self.verify(tokens, slots, none, **changes)
+        self.commit(slots, none + len(tokens) // len(slots))
+        return out
+
+    def conv_decode(self, tokens, slots, **changes):
+        return self._convolve(causal_conv_decode, tokens, slots, **changes)
+
+    def conv_prefill(self, tokens, slots, **changes):
+        """Resume each slot with a context of one token."""
+        bounds = torch.arange(len(slots) + 1, dtype=torch.int32, device=self.device)
+        changes |= {"cu_seqlens": bounds, "has_initial_states": bounds[1:].bool()}
+        return self._convolve(causal_conv_prefill, tokens, slots, **changes)
+
+    def norm(self, tokens, slots, **changes):
+        call = self.arguments(tokens, slots)
+        return gated_rms_norm(call["v"], call["output_gate"], self.norm_weight, **changes)
+
+    def reset(self, slots):
+        slots = self.indices(slots)
+        fresh = torch.zeros_like(slots, dtype=torch.bool)
+        reset_recurrent_state_rows(self.state, slots, fresh, self.conv_pool)
+
+    def _convolve(self, op, tokens, slots, **changes):
+        x, slots = tokens[:, : len(self.conv_weight)], self.indices(slots)
+        return op(x, self.conv_weight, conv_pool=self.windows, state_indices=slots, **changes)
+
+
+# The ways to advance each slot's state and window by a token, and to shift its window alone.
+ROUTES = {"decode": Speculating.decode, "verify": Speculating.verify_and_keep}
+STEPS = ROUTES | {"conv decode": Speculating.conv_decode, "conv prefill": Speculating.conv_prefill}
+
+
+class Probe(Speculating):
+    """A layer in which q = k = e0 and v = x e0, so that each token moves S[0][0] towards its x.
+
+    The inputs are raw, as the Hopper tier needs. The convolution, if any, multiplies the newest
+    token by a gain at which SiLU changes nothing, so x must not be negative.
+    """
+
+    def __init__(self, form, backend, start=0.0, **options):
+        super().__init__(form, backend, **options)
+        self.gain = 16 if form.conv else 1
+        for tensor in self.A_log, self.conv_weight, self.windows, self.state:
+            tensor.zero_()
+        self.conv_weight[:, -1] = self.gain
+        self.state[:, :, 0, 0] = start * self.gain
+        self.set_log_decay(0.0)
+
+    def set_log_decay(self, g):
+        self.dt_bias.fill_(raw_gate(g, self.form.lower_bound).item())
+
+    def tokens_of(self, xs, beta=0.0):
+        """Return a packed projection. `beta` is raw: 0 is a half, and -30 as good as nothing."""
+        tokens, form = self.tokens(len(xs)).zero_(), self.form
+        q, k, v, _, _, betas = tokens.split(self.sizes, 1)
+        q[:, :: form.key_size] = k[:, :: form.key_size] = 1
+        v[:, :: form.value_size] = v.new_tensor(xs)[:, None]
+        betas.fill_(beta)
+        return tokens
+
+    def s(self, slot=0):
+        """Return S[0][0], on which the heads must agree."""
+        [value] = self.state[slot, :, 0, 0].unique().tolist()
+        return value / self.gain
+
+    def latest_xs(self, slot=0):
+        """Return the window of v's first channel."""
+        return self.windows[slot, sum(self.sizes[:2])].tolist()

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.numerics import relative_error
+from tests.numerics import raw_gate, relative_error, same_bits
 from trtllm_kimi.ops.kda_prefill import kda_prefill
 from trtllm_kimi.ops.tiers import Tier, force_tier
 
@@ -28,7 +28,9 @@ def offsets(lengths, device):
     return indices([0, *itertools.accumulate(lengths)], device)
 
 
-def make_case(backend, lengths, *, heads=1, size=128, gates="mixed", spare_slots=1, seed=0):
+def make_case(
+    backend, lengths, *, heads=1, size=128, value_size=None, gates="mixed", spare_slots=1, seed=0
+):
     """Return a call on raw random inputs. Rows resume from the first slots, in reverse order."""
     device, rows, tokens = backend.device, len(lengths), sum(lengths)
     generator = torch.Generator(device).manual_seed(seed)
@@ -37,10 +39,11 @@ def make_case(backend, lengths, *, heads=1, size=128, gates="mixed", spare_slots
         return torch.randn(shape, generator=generator, device=device)
 
     bias = torch.linspace(*GATE_BIASES[gates], size, device=device)
+    sizes = dict.fromkeys("qkvg", size) | {"v": value_size or size}
     return {
-        **{name: normal(tokens, heads, size).to(backend.dtype) for name in "qkvg"},
+        **{name: normal(tokens, heads, sizes[name]).to(backend.dtype) for name in sizes},
         "beta": normal(tokens, heads).to(backend.dtype),
-        "state_pool": 0.3 * normal(rows + spare_slots, heads, size, size),
+        "state_pool": 0.3 * normal(rows + spare_slots, heads, sizes["v"], size),
         "state_indices": indices(range(rows - 1, -1, -1), device),
         "cu_seqlens": offsets(lengths, device),
         "has_initial_states": torch.ones(rows, dtype=torch.bool, device=device),
@@ -86,6 +89,21 @@ def with_raw_gates(case, lower_bound):
     return case | dict.fromkeys(FLAGS, True) | {"A_log": A_log, "lower_bound": lower_bound}
 
 
+def through_the_gate(case, lower_bound, per_head=False):
+    """Return a probe whose log decays come from raw values, as in serving; `per_head` for GDN.
+
+    The slowest comes from `dt_bias` alone, so that rounding g to 16 bits does not move it.
+    """
+    raw = raw_gate(case["g"][..., 0] if per_head else case["g"], lower_bound)
+    return case | {
+        "g": (raw - raw.min()).to(case["g"].dtype),
+        "A_log": raw.new_zeros(raw.shape[1]),
+        "dt_bias": raw.min().repeat(raw[0].numel()),
+        "lower_bound": lower_bound,
+        "use_gate_in_kernel": True,
+    }
+
+
 def with_snapshots(case, positions, slots):
     device = case["v"].device
     return case | {
@@ -124,10 +142,6 @@ def exact(case):
     """Return what `run` should, from the token loop in float64."""
     with force_tier(Tier.REFERENCE):
         return run(case | {name: case[name].double() for name in (*PER_TOKEN, "state_pool")})
-
-
-def same_bits(a, b):
-    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
 
 
 def assert_matches(case, got, expected, tolerance=None):

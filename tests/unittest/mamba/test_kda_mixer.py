@@ -48,12 +48,13 @@ def _random_weights(config):
     return weights | {"A_log": torch.zeros(config.num_heads), "dt_bias": torch.randn(width) - 4}
 
 
-def _small(**options):
-    return Served(loaded(KdaMixer(SMALL, 1, **options), _random_weights(SMALL)))
+def _small(heads=1, **options):
+    config = dataclasses.replace(SMALL, num_heads=heads)
+    return Served(loaded(KdaMixer(config, 1, **options), _random_weights(config)))
 
 
-def _exact(x):
-    return _small(dtype=torch.float32).run(x)
+def _exact(x, heads=1):
+    return _small(heads, dtype=torch.float32).run(x)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -201,9 +202,10 @@ def test_requests_resume_from_a_shared_snapshot(like):
     assert all(map(torch.equal, (pool[3] for pool in served.pools[:2]), before))
 
 
+@pytest.mark.parametrize("heads", [6, 12])
 @pytest.mark.parametrize("contexts", [1, 2, 3])
-def test_verify_behind_contexts_then_flush_and_decode(like, contexts):
-    served = Served(_small(**like).mixer, capacity=5)
+def test_verify_behind_contexts_then_flush_and_decode(like, contexts, heads):
+    served = Served(_small(heads, **like).mixer, capacity=5)
     x, wrong = torch.randn(2, 8, 64), torch.randn(3, 64)
     served.step([(0, 0, x[0, :2]), (1, 0, x[1, :2])])
     prompts = [(2 + row, 0, x[0, : row + 1]) for row in range(contexts)]
@@ -212,7 +214,7 @@ def test_verify_behind_contexts_then_flush_and_decode(like, contexts):
     second, _ = served.step([], [(1, 3, x[1, 3:6]), (0, 5, wrong)], num_accepted=[1, 3])
     served.cache.commit([1, 0], [2, 0])
     last = served.step([], [(0, 5, x[0, 5:6]), (1, 5, x[1, 5:6])])
-    a, b = _exact(x[0]), _exact(x[1])
+    a, b = _exact(x[0], heads), _exact(x[1], heads)
     for got, expected in zip((first, second, *last), (a[2:5], b[3:6], a[5:6], b[5:6]), strict=True):
         assert relative_error(got, expected) < LAYER_LIMIT[like["dtype"]]
 

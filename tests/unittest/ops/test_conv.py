@@ -6,9 +6,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.generation import OUTPUT_LIMIT, int32, spaced
+from tests.conftest import HAS_GPU
+from tests.generation import OUTPUT_LIMIT, far_apart, int32, spaced
 from tests.numerics import relative_error
+from tests.properties import seeded
 from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
 from trtllm_kimi.ops.tiers import force_tier
 
@@ -32,6 +36,9 @@ def _exact(window, x, weight):
     ("lengths", "channels"),
     [
         pytest.param([31, 0, 2, 33, 1, 3, 0], 48, id="ragged"),
+        pytest.param([63, 0, 65, 28, 1], 48, id="partial blocks"),
+        pytest.param([1500], 48, id="one long", marks=pytest.mark.gpu),
+        pytest.param([8191, 1], 48, id="one last token", marks=pytest.mark.gpu),
         pytest.param([1, 2] * 17, 16, id="many"),
         pytest.param([5], 1040, id="wide"),
         pytest.param([1300, 547, 0, 963, 1, 3063], 4608, id="k3", marks=pytest.mark.gpu),
@@ -116,12 +123,52 @@ def test_a_short_chunk_after_a_prefix_hit_leaves_the_shared_window_intact(backen
     assert pool[:, 0].tolist() == [[1, 2, 3], [2, 3, 4], [3, 4, 5]]
 
 
+def test_sources_and_snapshots_beyond_32_bit_offsets(backend):
+    x, weight, pool = _problem(backend, 3, 3)
+    [wide] = far_apart(pool)
+    for source, own, snapshot in (2, 0, 1), (1, 0, 2):
+        _, history = _exact(wide[source], x.normal_(), weight)
+        causal_conv_prefill(
+            x[:2],
+            weight,
+            conv_pool=wide,
+            state_indices=int32(backend, own),
+            cu_seqlens=int32(backend, 0, 2),
+            has_initial_states=int32(backend, 1).bool(),
+            initial_state_indices=int32(backend, source),
+            snapshot_positions=int32(backend, [1]),
+            snapshot_indices=int32(backend, [snapshot]),
+        )
+        for slot, position in (source, 0), (snapshot, 1), (own, 2):
+            assert torch.equal(wide[slot], history[:, position : position + 3])
+
+
+@seeded(quick=4, on_gpu=25)
+@given(st.lists(st.integers(0, 3) | st.integers(0, 100 if HAS_GPU else 35), min_size=2, max_size=4))
+def test_any_cuts_give_the_whole_sequences_result(backend, steps):
+    x, weight, pool = _problem(backend, sum(steps) + 1, 2)
+    expected, history = _exact(pool[1], x, weight)
+    other, call = pool[0].clone(), {"conv_pool": pool, "state_indices": int32(backend, 1)}
+    resumed = call | {"has_initial_states": int32(backend, 1).bool()}
+    outputs = [
+        causal_conv_prefill(piece, weight, **resumed, cu_seqlens=int32(backend, 0, len(piece)))
+        for piece in x[:-1].split(steps)
+    ]
+    outputs.append(causal_conv_decode(x[-1:], weight, **call))
+    assert relative_error(torch.cat(outputs), expected) < OUTPUT_LIMIT[backend.dtype]
+    assert torch.equal(pool[1], history[:, -3:]) and torch.equal(pool[0], other)
+
+
+@pytest.mark.parametrize("op", [causal_conv_decode, causal_conv_prefill], ids=["decode", "prefill"])
 @pytest.mark.parametrize("slots", [[4, 1], [-1, 3], [0, -1], [5, -1]])
-def test_decode(backend, slots):
+def test_one_token_for_each_slot(backend, op, slots):
     x, weight, pool = _problem(backend, 2, 5, channels=272)
     expected_pool, expected = pool.clone(), torch.zeros_like(x, dtype=torch.float64)
     call = {"conv_pool": pool, "state_indices": int32(backend, *slots)}
-    out = causal_conv_decode(x, weight, **call, out=torch.full_like(x, math.nan))
+    if op is causal_conv_prefill:
+        call["cu_seqlens"] = int32(backend, 0, 1, 2)
+        call["has_initial_states"] = int32(backend, 1, 1).bool()
+    out = op(x, weight, **call, out=torch.full_like(x, math.nan))
     for row, slot in enumerate(slots):
         if 0 <= slot < 5:
             expected[[row]], history = _exact(expected_pool[slot], x[[row]], weight)

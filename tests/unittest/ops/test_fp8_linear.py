@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.generation import spaced
+from tests.generation import far_apart, spaced
 from tests.numerics import relative_error
 from trtllm_kimi.ops.fp8_linear import fp8_linear, quantize_rows
 
@@ -12,7 +12,7 @@ def test_each_row_gets_its_own_scale(backend):
     torch.manual_seed(0)
     exact = (100 * torch.randn(3, 80)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     exact[:, 5], exact[2] = -448, 0
-    x = spaced(3, 80, dtype=backend.dtype, device=backend.device)
+    [x] = far_apart(exact.to(backend.device, backend.dtype))
     values, scales = quantize_rows(x.copy_(exact * torch.tensor([[2**-6], [8], [1]])))
     assert torch.equal(values.float().cpu(), exact)
     torch.testing.assert_close(scales[:2].cpu(), torch.tensor([2**-6, 8]))

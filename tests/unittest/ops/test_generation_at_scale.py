@@ -1,48 +1,26 @@
 """Faults of decode, verify and the convolution that only a GPU, or a large size, can show."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
-from tests.generation import K3, Layer, capture, int32, probe
-from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
+from tests.generation import K3, ROUTES, STEPS, TP8, Layer, Probe, Speculating, capture, int32
+from tests.numerics import same_bits
 from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
-from trtllm_kimi.ops.norm import gated_rms_norm
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.kda_verify import DraftRecords, kda_verify
 from trtllm_kimi.ops.tiers import Tier, force_tier
 
 TIERS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("tuned_backend", TIERS, indirect=True)]
 
-TP8 = dataclasses.replace(K3, heads=12, key_heads=12)
 GROUPED = dataclasses.replace(K3, heads=32, key_heads=16, lower_bound=None, gdn=True)
 
 
 @pytest.fixture
 def gpu(tuned_backend):
     return tuned_backend
-
-
-def _raw_probe(gpu, count, heads):
-    """Return the probe with x = 2 in the raw form that every tier takes."""
-    call = probe(gpu, [2] * count, heads=heads, g=-30.0, beta=0.0)
-    zeros = torch.zeros(heads * 128, device=gpu.device)
-    return {name: call[name] for name in ("q", "k", "v", "g", "beta")} | {
-        "A_log": zeros[:heads],
-        "dt_bias": zeros,
-        "output_gate": call["beta"].new_zeros(call["v"].shape),
-        "norm_weight": zeros[:128] + 1,
-    }
-
-
-def _verify_and_commit(call, records):
-    kept = torch.zeros_like(call["state_indices"])
-    out = kda_verify(**call, records=records, num_accepted=kept)
-    pools = {name: call.get(name) for name in ("state_pool", "conv_pool", "state_indices")}
-    kda_commit(**pools, records=records, num_accepted=kept + 1)
-    return out
 
 
 @pytest.mark.parametrize("form", [TP8, GROUPED], ids=["kda", "gdn"])
@@ -66,59 +44,66 @@ def test_no_block_shifts_a_window_that_another_has_yet_to_read(gpu, form, verify
     layer.assert_output(first[0], expected)
 
 
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_identical_rows_agree_and_each_window_moves_one_place(gpu, step):
+    layer, first = Speculating(TP8, gpu, slots=256), None
+    state, window = layer.state[0].clone(), layer.windows[0].clone()
+    tokens, slots = layer.tokens(256).copy_(layer.tokens(1)), layer.indices(range(256))
+    shifted = torch.cat([window[:, 1:], tokens[0, : len(window), None]], 1)
+    for _ in range(20):
+        layer.state[:], layer.windows[:] = state, window
+        out = step(layer, tokens, slots)
+        first = first or (out[0].clone(), layer.state[0].clone())
+        assert (out == first[0]).all() and (layer.state == first[1]).all()
+        assert (layer.windows == shifted).all()
+
+
 @pytest.mark.parametrize("slot", [2731, 10923])
 def test_slots_beyond_32_bit_offsets(gpu, slot):
-    pool = torch.empty(slot + 1, 12, 128, 128, device=gpu.device)
-    pool[0] = 7
-    call = _raw_probe(gpu, 1, 12) | {
-        "state_pool": pool,
-        "state_indices": int32(gpu, slot),
-    }
-    records = DraftRecords.allocate(1, pool)
-    for step in (lambda: kda_decode(**call), lambda: _verify_and_commit(call, records)):
-        pool[slot] = 7
-        reset_recurrent_state_rows(pool, call["state_indices"], int32(gpu, 0).bool())
-        step()
-        assert pool[slot, :, 0, 0].tolist() == pytest.approx([1] * 12, abs=1e-5)
-        assert pool[slot].count_nonzero() == 12 and (pool[0] == 7).all()
-
-
-def test_rows_beyond_32_bit_offsets(gpu):
-    """Three tokens, and three slots of windows, at a pitch of 2^30 elements."""
-    wide, compact = Layer(K3, gpu, slots=3), Layer(K3, gpu, slots=3)
-    memory = torch.empty(2**31 + 4096, dtype=gpu.dtype, device=gpu.device)
-    tokens = compact.tokens(3)
-    spread = memory.as_strided(tokens.shape, (2**30, 1)).copy_(tokens)
-    wide.windows = memory.as_strided((3, 384, 3), (2**30, 3, 1), 1024).copy_(wide.windows)
-
-    def run(layer, tokens):
-        call = layer.arguments(tokens, [1, 2, 0])
-        conv = {"conv_pool": layer.windows, "state_indices": call["state_indices"]}
-        x, bounds = tokens[:, :384], int32(gpu, 0, 1, 2, 3)
-        return (
-            kda_decode(**call),
-            _verify_and_commit(call, DraftRecords.allocate(1, layer.state, layer.windows)),
-            causal_conv_decode(x, layer.conv_weight, **conv),
-            causal_conv_prefill(x, layer.conv_weight, cu_seqlens=bounds, **conv),
-            gated_rms_norm(call["v"], call["output_gate"], layer.norm_weight),
-            layer.windows,
-        )
-
-    for got, expected in zip(run(wide, spread), run(compact, tokens), strict=True):
-        assert torch.equal(got, expected)
+    probe = Probe(TP8, gpu, slots=1)
+    probe.state = probe.state.new_empty(slot + 1, 12, 128, 128)
+    probe.windows = probe.windows.new_empty(slot + 1, 4608, 3)
+    probe.records = DraftRecords.allocate(1, probe.state, probe.windows)
+    for route in ROUTES.values():
+        probe.state[[0, slot]] = probe.windows[[0, slot]] = 7
+        probe.reset([slot])
+        route(probe, probe.tokens_of([2]), [slot])
+        assert probe.s(slot) == pytest.approx(1, abs=1e-5) and probe.latest_xs(slot) == [0, 0, 2]
+        assert probe.state[slot].count_nonzero() == 12
+        assert (probe.state[0] == 7).all() and (probe.windows[0] == 7).all()
 
 
 def test_more_blocks_than_a_secondary_grid_axis_holds(gpu):
-    pool = torch.zeros(1, 96, 128, 128, device=gpu.device)
-    slots = int32(gpu, *[-1] * 682, 0)
-    call = _raw_probe(gpu, 683, 96) | {"state_pool": pool, "state_indices": slots}
-    records = DraftRecords.allocate(1, pool)
-    for step in (lambda: kda_decode(**call), lambda: _verify_and_commit(call, records)):
-        graph, out = capture(step)
-        pool.zero_()
+    probe = Probe(dataclasses.replace(K3, heads=96, key_heads=96), gpu, capacity=1, slots=1)
+    tokens, slots = probe.tokens_of([2] * 683), probe.indices([-1] * 682 + [0])
+
+    def first_token(step):
+        probe.reset(slots)
+        return step(probe, tokens, slots)
+
+    for name, step in STEPS.items():
+        graph, out = capture(functools.partial(first_token, step))
+        probe.state[:] = probe.windows[:] = 7
         graph.replay()
-        assert pool[0, :, 0, 0].tolist() == pytest.approx([1] * 96, abs=1e-5)
-        assert not out[:-1].any() and out[-1, :, 0].all()
+        assert probe.s() == pytest.approx(1 if name in ROUTES else 0, abs=1e-5), name
+        assert probe.latest_xs() == [0, 0, 2], name
+        assert not out[:-1].any() and out[-1].view(-1, 128)[:, 0].all(), name
+    normed = probe.norm(tokens, slots)
+    assert normed[0, :, 0].all() and (normed == normed[0]).all()
+
+
+@pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
+def test_a_graph_replays_with_new_slots(gpu, step):
+    replayed, eager = (Speculating(TP8, gpu) for _ in range(2))
+    tokens, slots = eager.tokens(2), eager.indices([0, 1])
+    graph, out = capture(lambda: step(replayed, tokens, slots))
+    for pool, original in zip(replayed.pools, eager.pools, strict=True):
+        pool.copy_(original)
+    slots.copy_(int32(gpu, 3, 2))
+    tokens.copy_(eager.tokens(2))
+    graph.replay()
+    assert torch.equal(out, step(eager, tokens, [3, 2]))
+    assert all(map(same_bits, replayed.pools, eager.pools))
 
 
 @pytest.mark.parametrize("sequential", [False, True], ids=["fused", "sequential"])

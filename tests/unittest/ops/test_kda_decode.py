@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.generation import BARE, GDN, K3, Form, Layer, int32, probe
+from tests.generation import BARE, GDN, K3, Form, Layer
 from tests.numerics import relative_error
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.tiers import Tier, force_tier
@@ -100,44 +100,6 @@ def test_empty_batch(tuned_backend):
     layer = Layer(Form(), tuned_backend)
     assert kda_decode(**layer.arguments(layer.tokens(0), [])).shape[:2] == (0, 2)
     layer.assert_pools()
-
-
-@pytest.mark.parametrize(("bound", "expected"), [(-5.0, 0.08208), (None, 0.5)])
-def test_the_bound_selects_a_gate_and_is_not_a_clamp(backend, bound, expected):
-    pool = torch.ones(1, 1, 128, 128, device=backend.device)
-    call = probe(backend, [0], beta=0.0) | {"use_gate_in_kernel": True, "lower_bound": bound}
-    kda_decode(**call, state_pool=pool, state_indices=int32(backend, 0), A_log=pool.new_zeros(1))
-    assert pool[0, 0, 0, 0].item() == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    "steps", [16, pytest.param(4096, marks=pytest.mark.gpu)], ids=["short", "long"]
-)
-def test_slow_channels_forget_unless_the_pool_is_bf16(backend, steps):
-    call = probe(backend, [0], size=32, g=-(2**-14), beta=0.0) | {
-        "state_indices": int32(backend, 0)
-    }
-    for dtype, expected in (torch.float32, math.exp(-steps * 2**-14)), (torch.bfloat16, 1):
-        # The interpreter truncates to bf16, where a GPU rounds.
-        if dtype == torch.bfloat16 and backend.dtype == torch.float16:
-            continue
-        pool = torch.ones(1, 1, 32, 32, dtype=dtype, device=backend.device)
-        for _ in range(steps):
-            kda_decode(**call, state_pool=pool)
-        assert pool[0, 0, 0, 0].item() == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize("conv", [False, True])
-@pytest.mark.emulated
-def test_beta_and_slots_need_no_alignment(tuned_backend, conv):
-    strided, compact = (Layer(Form(6, 6, conv=conv, norm=conv), tuned_backend) for _ in range(2))
-    tokens = strided.tokens(2)
-    call = strided.arguments(tokens, [2, 1])
-    call["beta"] = F.pad(call["beta"], (1, 0))[:, 1:]
-    copies = {name: x.clone() for name, x in call.items() if name in ("q", "k", "v", "g", "beta")}
-    expected = kda_decode(**compact.arguments(tokens, int32(tuned_backend, 2, 1)) | copies)
-    assert torch.equal(kda_decode(**call), expected)
-    assert torch.equal(strided.state, compact.state)
 
 
 def test_float64_is_exact(backend):

@@ -5,11 +5,17 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.generation import BARE, GDN, K3, OUTPUT_LIMIT, Form, Layer, Speculating, int32, probe
-from tests.numerics import relative_error
+from tests.conftest import HAS_GPU
+from tests.generation import BARE, GDN, K3, OUTPUT_LIMIT, STATE_LIMIT, TP8, Form, Layer, Speculating
+from tests.numerics import relative_error, same_bits
+from tests.prefill_cases import FLAGS
+from tests.properties import seeded
 from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
+from trtllm_kimi.ops.kda_verify import DraftRecords
 from trtllm_kimi.ops.tiers import Tier, force_tier
 
 
@@ -32,9 +38,7 @@ def test_verify_equals_repeated_decode_and_commits_nothing(tuned_backend, form):
     [
         pytest.param(Form(heads=1, key_heads=1), id="kda"),
         pytest.param(dataclasses.replace(GDN, heads=2, key_heads=1), id="gdn"),
-        pytest.param(
-            dataclasses.replace(K3, heads=12, key_heads=12), id="k3", marks=pytest.mark.gpu
-        ),
+        pytest.param(TP8, id="k3", marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.emulated
@@ -81,47 +85,68 @@ def test_bf16_pool(tuned_backend):
     assert relative_error(layer.state, layer.exact_state) < 2**-8
 
 
-def _probe_pools(backend, slots, size=32):
-    pool = torch.zeros(slots, 1, size, size, device=backend.device)
-    records = DraftRecords.allocate(4, pool)
-    return {"state_pool": pool, "state_indices": int32(backend, *range(slots)), "records": records}
+def test_inputs_that_the_caller_has_activated(backend):
+    layer = Speculating(
+        Form(conv=False, norm=False), dataclasses.replace(backend, dtype=torch.float32)
+    )
+    tokens = layer.tokens(3)
+    call = layer.arguments(tokens, [1])
+    activated = {
+        **{name: F.normalize(call[name], dim=-1) for name in "qk"},
+        "g": -5 * (layer.A_log.exp()[:, None] * (call["g"] + layer.dt_bias.view(2, -1))).sigmoid(),
+        "beta": call["beta"].sigmoid(),
+        **dict.fromkeys(FLAGS, False),
+    }
+    layer.assert_output(layer.verify_and_keep(tokens, [1], **activated), layer.expect(tokens, 1))
+    layer.assert_pools()
 
 
-def test_a_step_without_drafts_sees_the_accepted_tokens(backend):
-    pools = _probe_pools(backend, 4)
-    drafts = probe(backend, [2, 4, 6, 8] * 4, size=32)
-    kda_verify(**drafts, **pools, num_accepted=int32(backend, 0, 0, 0, 0))
-    kda_commit(**pools, num_accepted=int32(backend, 1, 2, 3, 4))
-    del pools["records"]
-    kda_decode(**probe(backend, [10] * 4, size=32), **pools)
-    expected = [5.5, 6.25, 7.125, 8.0625]
-    assert pools["state_pool"][:, 0, 0, 0].tolist() == pytest.approx(expected, rel=1e-5)
+@st.composite
+def steps(draw):
+    """Draw the tokens to verify, or 0 to decode, and how many each slot keeps. -1 is padding."""
+    count = draw(st.integers(0, 8 if HAS_GPU else 3))
+    slots = draw(st.lists(st.integers(-1, 3), min_size=1, max_size=4, unique=True))
+    return count, {slot: draw(st.integers(0, count)) for slot in slots}
 
 
-@pytest.mark.parametrize("folded", [False, True], ids=["flushed", "folded"])
-def test_a_discarded_step_leaves_its_state_as_it_was(backend, folded):
-    pools = _probe_pools(backend, 2)
-    pool = pools["state_pool"]
-    before = pool[1].normal_().clone()
-    drafts = probe(backend, [2, 4, 6, 8] * 2, size=32)
-    kda_verify(**drafts, **pools, num_accepted=int32(backend, 0, 0))
-    if folded:
-        kda_verify(**drafts, **pools, num_accepted=int32(backend, 2, 0))
-    else:
-        kda_commit(**pools, num_accepted=int32(backend, 2, 0))
-    assert pool[0, 0, 0, 0].item() == pytest.approx(2.5, rel=1e-5)
-    assert torch.equal(pool[1], before)
-
-
-@pytest.mark.parametrize(("bound", "expected"), [(-5.0, 0.08208), (None, 0.5)])
-def test_the_bound_selects_a_gate_and_is_not_a_clamp(backend, bound, expected):
-    pools = _probe_pools(backend, 1)
-    pool = pools["state_pool"].fill_(1)
-    call = probe(backend, [0], size=32, beta=0.0) | {"use_gate_in_kernel": True}
-    gate = {"A_log": pool.new_zeros(1), "lower_bound": bound}
-    kda_verify(**call, **pools, **gate, num_accepted=int32(backend, 0))
-    kda_commit(**pools, num_accepted=int32(backend, 1))
-    assert pool[0, 0, 0, 0].item() == pytest.approx(expected, abs=1e-5)
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(TP8 if HAS_GPU else Form(1, 1), id="kda"),
+        pytest.param(GDN, id="gdn", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.emulated
+@seeded(quick=4, on_gpu=20)
+@given(st.lists(steps(), min_size=2, max_size=8 if HAS_GPU else 3))
+def test_any_rollbacks_give_the_token_loops_result(tuned_backend, form, schedule):
+    """Slot 3 holds a request gone to NaN, which must not reach the others."""
+    layer = Speculating(form, tuned_backend, slots=4)
+    pending = dict.fromkeys(range(-1, 4), 0)
+    for count, kept in schedule:
+        slots, before = list(kept), [pool.clone() for pool in layer.pools]
+        tokens, accepted = layer.tokens(len(slots) * max(count, 1)), [pending[s] for s in slots]
+        rows = dict(zip(slots, tokens.chunk(len(slots)), strict=True))
+        if 3 in rows:
+            rows[3].fill_(math.nan)
+        if count:
+            out = layer.verify(tokens, slots, accepted)
+        else:
+            layer.commit(slots, accepted)
+            out = layer.decode(tokens, slots)
+        pending |= kept
+        for slot, got in zip(slots, out.chunk(len(slots)), strict=True):
+            if slot == -1:
+                assert not got.any()
+            elif slot != 3:
+                layer.assert_output(got, layer.expect(rows[slot], slot, kept[slot] if count else 1))
+        for slot in set(range(4)).difference(slots):
+            assert all(
+                same_bits(a[slot], b[slot]) for a, b in zip(layer.pools, before, strict=True)
+            )
+    layer.commit([0, 1, 2], [pending[slot] for slot in range(3)])
+    assert relative_error(layer.state[:3], layer.exact_state[:3]) < STATE_LIMIT
+    assert torch.equal(layer.windows[:3].double(), layer.exact_windows[:3])
 
 
 def test_bad_arguments_change_nothing(backend):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.conftest import HAS_GPU
 from tests.numerics import relative_error
 from tests.prefill_cases import (
     FLAGS,
@@ -67,11 +68,15 @@ def test_unnormalised_rows_keep_their_lengths(tuned_backend):
     check(case | {"q": 300 * case["q"], "k": 0.05 * case["k"]})
 
 
-@pytest.mark.parametrize(("keys", "values"), [(32, 32), (64, 64), (256, 256), (64, 128)])
+# A compiler's faults come and go with tile shapes, so a GPU runs each that the tuning can choose.
+OTHER_TILES = [(32, 64), (64, 32), (128, 32), (256, 32), (256, 64)] if HAS_GPU else []
+
+
+@pytest.mark.parametrize(
+    ("keys", "values"), [(32, 32), (64, 64), (256, 256), (64, 128), *OTHER_TILES]
+)
 def test_head_sizes(tuned_backend, keys, values):
-    case = make_case(tuned_backend, [70], size=keys)
-    wide = make_case(tuned_backend, [70], size=values, seed=1)
-    check(case | {"v": wide["v"], "state_pool": wide["state_pool"][..., :keys].contiguous()})
+    check(make_case(tuned_backend, [70], size=keys, value_size=values))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

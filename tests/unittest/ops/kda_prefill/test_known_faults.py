@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.generation import far_apart
 from tests.prefill_cases import (
     PARALLEL_KEYS_TOLERANCE,
     PER_TOKEN,
@@ -20,6 +21,7 @@ from tests.prefill_cases import (
     run,
     run_in_place,
     same_bits,
+    through_the_gate,
     with_raw_gates,
     with_snapshots,
 )
@@ -34,49 +36,98 @@ def near(value, backend, chunked=BFLOAT16_EPSILON):
     return pytest.approx(value, rel=1e-5 if exact else chunked, abs=1e-5)
 
 
+@pytest.fixture(params=["log decay", "bounded", "softplus", "gdn"])
+def gated(request):
+    """Put a probe's decays in each form that has its own code. A bound must allow them."""
+
+    def convert(case):
+        if request.param == "log decay":
+            return case
+        bound = -5.0 if request.param == "bounded" else None
+        if bound and case["g"].min() < bound:
+            bound = 2 * case["g"].min().item()
+        return through_the_gate(case, bound, per_head=request.param == "gdn")
+
+    return convert
+
+
+@pytest.fixture(params=["kda", "gdn"])
+def as_model(request):
+    """Leave a call as it is, or give each head the gate of its first channel."""
+
+    def convert(case):
+        if request.param == "kda":
+            return case
+        bias = case.get("dt_bias")
+        bias = None if bias is None else bias[::128].contiguous()
+        return case | {"g": case["g"][..., 0].contiguous(), "dt_bias": bias}
+
+    return convert
+
+
 def final_s(case):
     return run(case)[1][0, 0, 0, 0].item()
 
 
+def repeated_key(backend, tokens, x=1.0):
+    return with_raw_gates(make_probe(backend, [x, -x] * (tokens // 2), g=-12.0, beta=8.0), -5.0)
+
+
 @pytest.mark.parametrize("tokens", [64, 160, pytest.param(16384, marks=pytest.mark.gpu)])
-def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, tokens):
-    case = make_probe(tuned_backend, [1, -1] * (tokens // 2), g=-12.0, beta=8.0)
-    out, pool = run(with_raw_gates(case, -5.0))
+def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, tokens, as_model):
+    case = as_model(repeated_key(tuned_backend, tokens))
+    out, pool = run(case)
     expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
     assert probe_trace(out) == near(expected[:tokens], tuned_backend, PARALLEL_KEYS_TOLERANCE)
-    assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
+    if tokens == 64 or case["g"].dim() == 3:  # The next test has GDN's later states.
+        assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
 
 
-def test_huge_decay_does_not_meet_its_inverse(tuned_backend):
-    out, _ = run(make_probe(tuned_backend, [2] * 64, g=-2048.0))
+@pytest.mark.parametrize(("x", "as_model"), [(1.25, "kda"), (1.0, "gdn")], indirect=["as_model"])
+def test_repeated_key_leaves_an_accurate_state(tuned_backend, x, as_model, request):
+    if tuned_backend.dtype == torch.bfloat16:
+        reason = "a chunk's updates are rounded to bf16, and on one key those errors can add up"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    case = as_model(repeated_key(tuned_backend, 160, x))
+    assert final_s(case) == near(-0.99933 * x, tuned_backend)
+
+
+def test_huge_decay_does_not_meet_its_inverse(tuned_backend, gated):
+    out, _ = run(gated(make_probe(tuned_backend, [2] * 64, g=-2048.0)))
     assert probe_trace(out) == near([1] * 64, tuned_backend)
 
 
-def test_decay_at_the_bound_does_not_overflow(tuned_backend):
-    out, pool = run(make_probe(tuned_backend, [2] * 64, g=-5.0))
+def test_decay_at_the_bound_does_not_overflow(tuned_backend, gated):
+    out, pool = run(gated(make_probe(tuned_backend, [2] * 64, g=-5.0)))
     assert probe_trace(out)[2:] == near([1.00338] * 62, tuned_backend)
     assert pool[0, 0, 0, 0].item() == near(1.00338, tuned_backend)
 
 
-def test_slow_decay_survives_after_huge_decay(tuned_backend):
+def test_slow_decay_survives_after_huge_decay(tuned_backend, gated):
     g, beta = [-2048.0] * 32 + [-(2**-9)] * 32, [0.5] * 32 + [0.0] * 32
-    out, pool = run(make_probe(tuned_backend, [2] * 64, g=g, beta=beta))
+    out, pool = run(gated(make_probe(tuned_backend, [2] * 64, g=g, beta=beta)))
     assert probe_trace(out)[32:] == near([math.exp(-t / 512) for t in range(1, 33)], tuned_backend)
     assert pool[0, 0, 0, 0].item() == near(0.93941, tuned_backend)
 
 
 @pytest.mark.parametrize(("bound", "s"), [(-5.0, 0.082085), (None, 0.5)])
-def test_bound_selects_a_formula_and_is_no_clamp(tuned_backend, bound, s):
+def test_bound_selects_a_formula_and_is_no_clamp(tuned_backend, bound, s, as_model):
     case = with_raw_gates(make_probe(tuned_backend, [2], beta=-30.0, start=1.0), bound)
-    assert final_s(case) == near(s, tuned_backend)
+    assert final_s(as_model(case)) == near(s, tuned_backend)
 
 
 @pytest.mark.parametrize(
     ("tokens", "s"), [(256, 0.984496), pytest.param(4096, 0.778801, marks=pytest.mark.gpu)]
 )
-def test_slow_channels_still_forget(tuned_backend, tokens, s):
-    case = make_probe(tuned_backend, [2] * tokens, g=-(2**-14), beta=0.0, start=1.0)
+def test_slow_channels_still_forget(tuned_backend, gated, tokens, s):
+    case = gated(make_probe(tuned_backend, [2] * tokens, g=-(2**-14), beta=0.0, start=1.0))
     assert final_s(case) == pytest.approx(s, rel=2e-4)
+
+
+def test_a_bf16_pool_rounds_a_prompts_state_only_once(tuned_backend):
+    case = make_probe(tuned_backend, [2] * 256, g=-(2**-16), beta=0.0, start=1.0)
+    # exp(-2^-8) is just above this bf16 value. Rounding after each chunk would leave 1.
+    assert final_s(case | {"state_pool": case["state_pool"].bfloat16()}) == 1 - 2**-8
 
 
 @pytest.mark.parametrize(
@@ -84,8 +135,8 @@ def test_slow_channels_still_forget(tuned_backend, tokens, s):
     [[63, 0, 65, 28, 1], *(pytest.param(x, marks=pytest.mark.gpu) for x in ([1500], [8191, 1]))],
     ids=str,
 )
-def test_partial_and_empty_sequences_beside_nan_rows(tuned_backend, lengths):
-    case = make_case(tuned_backend, lengths)
+def test_partial_and_empty_sequences_beside_nan_rows(tuned_backend, lengths, as_model):
+    case = as_model(make_case(tuned_backend, lengths))
     for name in PER_TOKEN:
         case[name] = torch.cat([case[name], torch.full_like(case[name][:70], math.nan)])
     check(case)
@@ -121,19 +172,20 @@ def test_slices_of_one_projection_and_unaligned_indices(tuned_backend, heads, pa
 
 
 @pytest.mark.gpu
-def test_repeats_agree_bit_for_bit(tuned_backend):
+def test_repeats_agree_bit_for_bit(tuned_backend, as_model):
     if tuned_backend.device.type == "cpu":
         pytest.skip("a race needs a GPU")
     cases = [make_case(tuned_backend, [8192], heads=12, gates="slow", seed=i) for i in (0, 1)]
+    cases = list(map(as_model, cases))
     first = [run(case) for case in cases]
     for repeat in range(100):
         assert all(map(same_bits, run(cases[repeat % 2]), first[repeat % 2]))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("slot", [2731, 10923])
+@pytest.mark.parametrize("slot", [2731, pytest.param(10923, marks=pytest.mark.gpu)])
 def test_slot_offsets_past_32_bits(tuned_backend, slot):
     case = make_probe(tuned_backend, [2], heads=12)
+    # On a CPU, the slots that are not touched are never backed by memory.
     pool = case["state_pool"] = case["state_pool"].new_empty(slot + 3, 12, 128, 128)
     pool[0], pool[slot:] = 7, 0
     case["has_initial_states"][0] = True
@@ -144,16 +196,26 @@ def test_slot_offsets_past_32_bits(tuned_backend, slot):
     assert (pool[0] == 7).all()
 
 
-@pytest.mark.gpu
-def test_token_offsets_past_32_bits(tuned_backend):
-    case = make_case(tuned_backend, [3])
-    storage = case["v"].new_empty(2**31 + 1024)
-    views = {}
-    for i, (name, x) in enumerate([*((n, case[n]) for n in PER_TOKEN), ("out", case["v"])]):
-        views[name] = storage.as_strided(x.shape, (2**30, *x.stride()[1:]), 128 * i).copy_(x)
+def test_token_offsets_past_32_bits(tuned_backend, as_model):
+    case = as_model(make_case(tuned_backend, [3]))
+    spread = far_apart(*(case[name] for name in (*PER_TOKEN, "v")))
+    views = dict(zip((*PER_TOKEN, "out"), spread, strict=True))
     pool = case["state_pool"].clone()
     out = run_in_place(case | views | {"state_pool": pool})
     assert all(map(same_bits, (out, pool), run(case)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_scratch_offsets_past_32_bits(backend):
+    """With 96 heads, the portable tier's scratch passes 2^31 elements at 50,000 tokens."""
+    case = make_probe(backend, [1], heads=96)
+    # Every token is the same row, so only the scratch and the output take memory.
+    case |= {name: case[name].expand(58_300, *case[name].shape[1:]) for name in PER_TOKEN}
+    out = run_in_place(case | {"cu_seqlens": offsets([58_300], backend.device)})
+    trace = out[20:, :, 0].double() * math.sqrt(128)
+    assert [trace.min().item(), trace.max().item()] == near([1, 1], backend)
+    assert case["state_pool"][0, :, 0, 0].tolist() == near([1] * 96, backend)
 
 
 @pytest.mark.gpu
@@ -181,8 +243,8 @@ def test_padding_does_not_wrap_and_slot_zero_is_real(tuned_backend, slots, chang
     assert [i for i in range(5) if not same_bits(pool[i], case["state_pool"][i])] == [changed]
 
 
-def test_snapshots_are_filed_under_the_right_token_count(tuned_backend):
-    case = make_probe(tuned_backend, [2] * 64 + [1] * 64 + [-8] * 2, slots=3)
+def test_snapshots_are_filed_under_the_right_token_count(tuned_backend, as_model):
+    case = as_model(make_probe(tuned_backend, [2] * 64 + [1] * 64 + [-8] * 2, slots=3))
     _, pool = run(with_snapshots(case, [[64, 128]], [[1, 2]]))
     assert pool[:, 0, 0, 0].tolist() == near([-5.75, 2, 1], tuned_backend)
     case["has_initial_states"][0] = True
@@ -192,7 +254,7 @@ def test_snapshots_are_filed_under_the_right_token_count(tuned_backend):
 
 
 @pytest.mark.parametrize("tokens", [130, pytest.param(8194, marks=pytest.mark.gpu)])
-def test_snapshots_keep_the_pools_precision(tuned_backend, tokens):
-    case = make_probe(tuned_backend, [2] * tokens, beta=0.0, start=1 + 2**-12, slots=2)
+def test_snapshots_keep_the_pools_precision(tuned_backend, tokens, as_model):
+    case = as_model(make_probe(tuned_backend, [2] * tokens, beta=0.0, start=1 + 2**-12, slots=2))
     _, pool = run(with_snapshots(case, [[tokens - 2]], [[1]]))
     assert pool[:, 0, 0, 0].tolist() == pytest.approx([1 + 2**-12] * 2, abs=1e-5)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conftest import HAS_GPU
@@ -21,22 +21,16 @@ from tests.prefill_cases import (
     same_bits,
     with_snapshots,
 )
+from tests.properties import seeded
 
 pytestmark = pytest.mark.emulated
 LONGEST = 400 if HAS_GPU else 80
 HEADS = 2 if HAS_GPU else 1
-seeded = settings(
-    max_examples=25 if HAS_GPU else 3,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    # The fixture only forces a tier.
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
+examples = seeded(quick=3, on_gpu=25)
 lengths = st.sampled_from([65, 1, 0, 16, 17, 63, 64]) | st.integers(0, LONGEST)
 
 
-@seeded
+@examples
 @given(st.lists(lengths, min_size=1, max_size=4), st.data())
 def test_any_batch_matches_and_leaves_other_slots_alone(tuned_backend, lengths, data):
     rows, device = len(lengths), tuned_backend.device
@@ -49,7 +43,7 @@ def test_any_batch_matches_and_leaves_other_slots_alone(tuned_backend, lengths, 
     check(with_snapshots(case, positions, [slots[rows + 2 * i :][:2] for i in range(rows)]))
 
 
-@seeded
+@examples
 @given(st.lists(lengths, min_size=2, max_size=3))
 def test_cutting_a_prompt_into_steps(tuned_backend, steps):
     case = make_case(tuned_backend, [sum(steps)], heads=HEADS)
@@ -59,7 +53,7 @@ def test_cutting_a_prompt_into_steps(tuned_backend, steps):
     assert_matches(case, (torch.cat(outputs), pool), exact(case))
 
 
-@seeded
+@examples
 @given(lengths, lengths)
 def test_resuming_from_a_snapshot(tuned_backend, before, after):
     case = make_case(tuned_backend, [before + after], heads=HEADS)
@@ -71,7 +65,7 @@ def test_resuming_from_a_snapshot(tuned_backend, before, after):
     assert_matches(case, (out, pool), exact(first))
 
 
-@seeded
+@examples
 @given(lengths, lengths, lengths)
 def test_neighbours_do_not_change_a_bit(tuned_backend, left, length, right):
     case, other = (make_case(tuned_backend, [left, length, right], seed=i) for i in (0, 1))
