@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from trtllm_kimi.ops import mla_decode
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROW_DIM
+from trtllm_kimi.ops.mla_context import mla_context
 from trtllm_kimi.ops.mla_decode.reference import mla_decode_reference
 
 SOFTMAX_SCALE = 192**-0.5
@@ -73,6 +75,28 @@ class DecodeCase:
     def run(self, bmm1_scale=SOFTMAX_SCALE, **options):
         out = nan_tensor((*self.q.shape[:-1], LATENT_DIM), self.out_dtype, self.q.device)
         return mla_decode(*self.tensors, bmm1_scale=bmm1_scale, out=out, **options)
+
+    def run_as_contexts(self, bmm1_scale=SOFTMAX_SCALE, bmm2_scale=1.0):
+        """Attend through `mla_context`, with a row's first 128 columns as its key and its value.
+
+        That gives those columns of `run`'s result, if q's other latent columns move no weight.
+        """
+        (batch, queries, heads, _), like = self.q.shape, self.q.new_empty(0, dtype=self.out_dtype)
+        q = self.q.to(like).flatten(0, 1)
+        out = nan_tensor((batch, queries, heads, 128), like.dtype, like.device)
+        mla_context(
+            torch.cat([q[..., :128], q[..., LATENT_DIM:]], -1),
+            torch.eye(128, LATENT_DIM).to(like).repeat(heads, 2, 1),
+            self.kv_cache,
+            self.block_table,
+            queries * torch.arange(batch + 1, dtype=torch.int32, device=like.device),
+            F.pad(self.seq_lens, (1, 0)).cumsum(0, dtype=torch.int32),
+            total_kv_len=int(self.seq_lens.sum()),
+            softmax_scale=bmm1_scale / bmm2_scale,
+            kv_scale=bmm2_scale,
+            out=out.flatten(0, 1),
+        )
+        return out
 
     def expected(self, bmm1_scale=SOFTMAX_SCALE, bmm2_scale=1.0):
         return mla_decode_reference(*self.tensors, bmm1_scale, bmm2_scale, torch.float64)

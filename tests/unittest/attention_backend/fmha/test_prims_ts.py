@@ -90,8 +90,7 @@ class Step:
 @pytest.mark.parametrize("batch", [2, 65])
 @pytest.mark.parametrize("heads", [6, 12, 96])
 def test_two_layers(tuned_backend, heads, batch, fp8):
-    interpreted = tuned_backend.tier is Tier.TRITON and tuned_backend.device.type == "cpu"
-    if interpreted and (heads, batch) != (6, 2):
+    if tuned_backend.interpreted and (heads, batch) != (6, 2):
         pytest.skip("too slow for Triton's interpreter")
     step = Step(tuned_backend, heads, batch, fp8=fp8)
     for layer in (0, 1):
@@ -99,9 +98,17 @@ def test_two_layers(tuned_backend, heads, batch, fp8):
         step.assert_output(layer)
 
 
-@pytest.mark.parametrize(("queries", "library"), [(8, PrimsTSFmha), (9, FallbackFmha)])
-def test_causal_chains(tuned_backend, queries, library):
-    step = Step(tuned_backend, heads=1, queries=queries)
+@pytest.mark.parametrize(
+    ("heads", "queries", "library"),
+    [
+        (1, 8, PrimsTSFmha),
+        (1, 9, FallbackFmha),
+        pytest.param(96, 8, PrimsTSFmha, marks=pytest.mark.gpu),
+        pytest.param(12, 128, FallbackFmha, marks=pytest.mark.gpu),
+    ],
+)
+def test_causal_chains(tuned_backend, heads, queries, library):
+    step = Step(tuned_backend, heads, queries=queries, capacity=max(128, 2 * queries))
     assert isinstance(step.run(), library)
     step.assert_output()
 

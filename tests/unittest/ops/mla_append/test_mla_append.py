@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from tests.generation import far_apart, int32
 from tests.mla_cases import ERROR_LIMITS, nan_tensor
-from tests.numerics import relative_error
+from tests.numerics import relative_error, same_bits
 from trtllm_kimi.ops.latent import FP8
 from trtllm_kimi.ops.mla_append import mla_append
 
@@ -17,17 +18,11 @@ def randn(backend, *shape):
     return torch.randn(shape, generator=generator).to(backend.device, backend.dtype)
 
 
-def int32(backend, values):
-    return torch.tensor(values, dtype=torch.int32, device=backend.device)
-
-
 @pytest.mark.parametrize("fp8", [True, False], ids=["fp8", "unquantized"])
 def test_rows_are_normed_and_padding_is_skipped(backend, fp8):
     layers = nan_tensor((3, 2, 16, 576), FP8 if fp8 else backend.dtype, backend.device)
     latent, weight = randn(backend, 5, 704)[:, 64:640], randn(backend, 512)
-    mla_append(
-        latent, weight, layers[:, 1], int32(backend, [-1, 47, 48, 0, 17]), eps=0.1, scale=0.5
-    )
+    mla_append(latent, weight, layers[:, 1], int32(backend, -1, 47, 48, 0, 17), eps=0.1, scale=0.5)
 
     real = latent[[1, 3, 4]].double()
     expected = torch.cat(
@@ -40,7 +35,7 @@ def test_rows_are_normed_and_padding_is_skipped(backend, fp8):
 
 def test_step_of_only_padding_writes_nothing(backend):
     pool = nan_tensor((1, 16, 576), FP8, backend.device)
-    mla_append(randn(backend, 2, 576), randn(backend, 512), pool, int32(backend, [-1, -1]), eps=0.1)
+    mla_append(randn(backend, 2, 576), randn(backend, 512), pool, int32(backend, -1, -1), eps=0.1)
     assert torch.all(pool.view(torch.uint8) == 255)
 
 
@@ -49,11 +44,22 @@ def test_queries_are_finished_and_quantized(backend):
     q, q_rope = randn(backend, 2, 3, 576), randn(backend, 2, 3, 192)[..., 128:]
     expected = torch.cat([q[..., :512], q_rope], -1)
     mla_append(
-        randn(backend, 3, 576), randn(backend, 512), pool, int32(backend, [0, 1, 2]),
+        randn(backend, 3, 576), randn(backend, 512), pool, int32(backend, 0, 1, 2),
         eps=0.1, scale=0.25, q=q, q_rope=q_rope, quant_q=quant_q,
     )  # fmt: skip
     assert torch.equal(q, expected)
     assert torch.equal(quant_q.float(), (expected * 4).to(FP8).float())
+
+
+def test_token_offsets_past_32_bits(backend):
+    def append(latent, q_rope):
+        pool, q = nan_tensor((1, 16, 576), FP8, backend.device), randn(backend, 3, 2, 576)
+        queries = {"q": q, "q_rope": q_rope, "quant_q": nan_tensor(q.shape, FP8, q.device)}
+        mla_append(latent, randn(backend, 512), pool, int32(backend, 0, 1, 2), eps=0.1, **queries)
+        return pool, q, queries["quant_q"]
+
+    compact = randn(backend, 3, 576), randn(backend, 3, 2, 64)
+    assert all(map(same_bits, append(*far_apart(*compact)), append(*compact)))
 
 
 def test_quantization_saturates(backend):
@@ -61,7 +67,7 @@ def test_quantization_saturates(backend):
     signs = randn(backend, 1, 576).sign()
     q = signs[None] * torch.inf
     mla_append(
-        signs * 500, torch.full_like(signs[0, :512], 1000), pool, int32(backend, [0]),
+        signs * 500, torch.full_like(signs[0, :512], 1000), pool, int32(backend, 0),
         eps=0.1, q=q, q_rope=q[..., 512:].clone(), quant_q=quant_q,
     )  # fmt: skip
     assert torch.equal(pool[0, :1].float(), signs.float() * 448)
