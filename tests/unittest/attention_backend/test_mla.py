@@ -4,9 +4,13 @@ import json
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from tests.mixers import LAYER_LIMIT
 from tests.numerics import relative_error
+from tests.properties import seeded
 from trtllm_kimi.attention_backend import (
     MLA,
     AttentionMetadata,
@@ -15,7 +19,7 @@ from trtllm_kimi.attention_backend import (
     PagedLatentCache,
 )
 from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.tiers import record_tiers
+from trtllm_kimi.ops.tiers import force_tier, record_tiers
 
 LAYER = 3
 CONFIGS = {
@@ -117,6 +121,42 @@ def test_mixed_steps_equal_solo_runs(config):
     c1, b2 = server.step({2: c[38:], 1: b[38:]}, num_contexts=0)
     for x, pieces in ((a, [a0, a1]), (b, [b0, b1, b2]), (c, [c0, c1])):
         assert relative_error(torch.cat(pieces), Server(config, weights).serve(x, [40])) < 1e-5
+
+
+@st.composite
+def steps(draw):
+    """Draw each request's new tokens and how many of them it keeps, and the number of contexts."""
+    requests = draw(st.lists(st.integers(0, 3), min_size=1, max_size=4, unique=True))
+    contexts, drafts = draw(st.integers(0, len(requests))), draw(st.integers(1, 4))
+    rows = {request: (draw(st.integers(1, 26)),) * 2 for request in requests[:contexts]}
+    return rows | {r: (drafts, draw(st.integers(0, drafts))) for r in requests[contexts:]}, contexts
+
+
+@seeded(quick=10, on_gpu=25)
+@given(st.lists(steps(), min_size=2, max_size=6))
+def test_any_schedule_equals_solo_runs_and_writes_only_its_rows(tuned_backend, schedule):
+    if tuned_backend.interpreted:
+        pytest.skip("too slow for Triton's interpreter")
+    config = CONFIGS["k3"]
+    weights, prompts = random_weights(config), torch.randn(4, 160, 64)
+    with force_tier(None):
+        solo = [Server(config, weights).serve(x, [160]) for x in prompts]
+    server = Server(config, weights, tuned_backend.dtype, tuned_backend.device)
+    pool = server.metadata.kv_cache_manager.get_buffers(LAYER).view(torch.uint8)
+    for rows, contexts in schedule:
+        inputs, starts, before = {}, list(server.cached), pool.clone()
+        for request, (count, kept) in rows.items():
+            inputs[request] = prompts[request, starts[request] :][:count].clone()
+            inputs[request][kept:].normal_()  # Drafts that will be rejected.
+        for request, out in zip(rows, server.step(inputs, contexts), strict=True):
+            start, (count, kept) = starts[request], rows[request]
+            error = relative_error(out[:kept], solo[request][start : start + kept])
+            assert error < LAYER_LIMIT[tuned_backend.dtype]
+            server.cached[request] = start + kept
+            for position in range(start, start + count):
+                place = position // 16 * 4 + request, position % 16
+                before[place] = pool[place]
+        assert torch.equal(pool, before)
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)

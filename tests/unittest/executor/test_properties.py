@@ -10,9 +10,11 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.numerics import same_bits
+from tests.properties import seeded
 from tests.serving import (
     DEVICES,
     assert_matches_solo_runs,
@@ -28,6 +30,7 @@ from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.free_list import FreeList
 
 VOCAB, PAGE = 3, 16  # So few ids that drafts are often right.
+KDA_LAYERS, MLA_LAYER = range(3), 3
 
 
 def next_token(tokens):
@@ -119,6 +122,49 @@ def serve_and_check(engine, workload):
     assert_nothing_leaked(engine)
 
 
+def count_holders_at_each_step(engine):
+    """Have each step check that every slot and page is free, a request's or a cached prefix's."""
+    admit, run, admitted = engine.resources.admit, engine.runner.run, []
+
+    def remember(request):
+        if is_admitted := admit(request):
+            admitted.append(request)
+        return is_admitted
+
+    def count_and_run(*arguments):
+        resources = engine.resources
+        holders = [r for r in admitted if not r.is_finished]
+        holders += resources.prefix_cache.prefixes.values()
+        slots = {holder.slot for holder in holders}
+        pages = {page for holder in holders for page in holder.pages.tolist()}
+        assert len(holders) == len(slots) == resources.slots.capacity - resources.slots.num_free
+        assert len(pages) == resources.pages.cache.capacity - resources.pages.cache.num_free
+        return run(*arguments)
+
+    engine.resources.admit, engine.runner.run = remember, count_and_run
+
+
+def compare_pools_at_each_step(runner):
+    """Have each step check that it changed no bit outside its slots and its new rows."""
+    caches = [runner.recurrent_cache.mamba_layer_cache(layer) for layer in KDA_LAYERS]
+    pools = [pool for cache in caches for pool in (cache.conv, cache.temporal, *cache.records)]
+    rows, run = runner.latent_cache.get_buffers(MLA_LAYER), runner.run
+
+    def run_and_compare(step, *arguments):
+        slots = [slot for row in step.rows for _, slot in [(0, row.slot), *row.snapshots]]
+        others = sorted(set(range(runner.recurrent_cache.capacity)).difference(slots))
+        unwritten = torch.ones(rows.shape[:2], dtype=torch.bool)
+        for row in step.rows:
+            for position in range(row.num_cached, row.num_cached + len(row.token_ids)):
+                unwritten[row.pages[position // PAGE], position % PAGE] = False
+        before = [rows[unwritten], *(pool[others] for pool in pools)]
+        result = run(step, *arguments)
+        assert all(map(same_bits, before, [rows[unwritten], *(pool[others] for pool in pools)]))
+        return result
+
+    runner.run = run_and_compare
+
+
 def workloads(longest_stem, most_requests):
     """Prompts that share stems of any length, each with its `max_tokens`."""
     stems = st.builds(
@@ -131,7 +177,7 @@ def workloads(longest_stem, most_requests):
     return st.lists(request, min_size=1, max_size=most_requests)
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@seeded(quick=120, on_gpu=500)
 @given(
     engine=st.builds(
         stand_in_engine,
@@ -144,6 +190,7 @@ def workloads(longest_stem, most_requests):
     calls=st.lists(workloads(70, 8), min_size=1, max_size=3),
 )
 def test_any_schedule_gives_the_token_loops_result(engine, calls):
+    count_holders_at_each_step(engine)
     for workload in calls:
         serve_and_check(engine, workload)
 
@@ -187,9 +234,10 @@ def test_requests_on_the_real_model_never_affect_one_another(model_dir, device):
         cache={"max_tokens": 160, "enable_block_reuse": True, "mamba_state_cache_interval": 16},
         speculative_config=NGramDecodingConfig(max_draft_len=2),
     )
+    compare_pools_at_each_step(llm._engine.runner)
     examples, longest_stem = (5, 35) if device == "cpu" else (40, 100)
 
-    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    @seeded(examples, examples)
     @given(workloads(longest_stem, 5))
     def check(workload):
         params = [with_logits(count) for _, count in workload]
