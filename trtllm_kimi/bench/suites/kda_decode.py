@@ -13,7 +13,8 @@ from trtllm_kimi.bench.step_contenders import FLA, FLA_THREE_KERNELS, OURS, SEQU
 from trtllm_kimi.bench.step_problem import StepShape, step_case
 from trtllm_kimi.ops.kda_decode import kda_decode
 
-_BATCHES = [(heads, batch) for heads in (12, 96) for batch in (1, 16, 64, 256)]
+# Largest first: FLA keeps the tiles that won on its first shape, and at batch 1 any tile may win.
+_BATCHES = [(heads, batch) for heads in (12, 96) for batch in (256, 64, 16, 1)]
 _VERIFIED = [(12, 1, 4), (12, 16, 4), *((12, 64, count) for count in (1, 2, 4, 8)), (96, 64, 4)]
 _REGIMES = {"fast": kda_problem.FAST, "slow": kda_problem.SLOW, "very slow": kda_problem.VERY_SLOW}
 
