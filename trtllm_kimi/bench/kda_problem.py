@@ -25,6 +25,7 @@ class Regime:
         noise: The standard deviation of the raw gate.
         key_cosine: The mean cosine between a head's keys.
         beta_logit: The raw beta of every token, or None for a standard normal.
+        flipping: Each value is the negative of the one before.
     """
 
     bias: tuple[float, float]
@@ -32,12 +33,14 @@ class Regime:
     lower_bound: float | None = -5.0
     key_cosine: float = 0.0
     beta_logit: float | None = None
+    flipping: bool = False
 
 
 FAST = Regime((0.0, 0.0), noise=1.0)  # a log decay of about -2.5 a token
 SLOW = Regime((-10.0, -4.0))  # -2e-4 to -0.09
 VERY_SLOW = Regime((-11.5, -11.5))  # -5e-5
 PARALLEL_KEYS = dataclasses.replace(SLOW, key_cosine=0.9, beta_logit=2.2)  # beta is 0.9
+ONE_KEY = dataclasses.replace(PARALLEL_KEYS, key_cosine=1.0)
 SOFTPLUS = Regime((-10.0, 12.0), noise=1.0, lower_bound=None)  # -5e-5 to -12
 
 
@@ -94,6 +97,8 @@ def make_problem(
         k = regime.key_cosine**0.5 * randn(heads, size) + (1 - regime.key_cosine) ** 0.5 * k
     if regime.beta_logit is not None:
         beta.fill_(regime.beta_logit)
+    if regime.flipping:
+        v = v[0] * (1 - 2 * (torch.arange(tokens, device=device) % 2))[:, None, None]
     A_log = torch.zeros(heads, device=device)
     dt_bias = torch.linspace(*regime.bias, size, device=device).repeat(heads)
     inputs = KdaInputs(q, k, v, g, beta, A_log, dt_bias, regime.lower_bound, size**-0.5, True, True)

@@ -1,5 +1,6 @@
 """`kda_prefill` beside vLLM's FlashKDA, cuDNN and flash-linear-attention."""
 
+import dataclasses
 import functools
 import random
 from collections.abc import Sequence
@@ -40,8 +41,12 @@ _REGIMES = {
     "very slow": kda_problem.VERY_SLOW,
     "parallel keys": kda_problem.PARALLEL_KEYS,
 }
+_ONE_KEY = {
+    "one key": kda_problem.ONE_KEY,
+    "one key, flipping values": dataclasses.replace(kda_problem.ONE_KEY, flipping=True),
+}
 
-# Above any sound bf16 kernel's error, in the worst regime too.
+# Above any sound bf16 kernel's error, with near-parallel keys too.
 _compare = functools.partial(Comparison, tolerance=0.02)
 
 
@@ -95,6 +100,14 @@ def benchmarks() -> list[Benchmark]:
             "KDA prefill against float64, H12 2048, output / state",
             [kda_case(Shape(12, (2048,)), regime, name) for name, regime in _REGIMES.items()],
             everyone,
+            metric=Metric.ERROR,
+        ),
+        Comparison(
+            "one-key",
+            "KDA prefill where bf16 rounding adds up, H12 2048, output / state",
+            [kda_case(Shape(12, (2048,)), regime, name) for name, regime in _ONE_KEY.items()],
+            everyone,
+            tolerance=1.0,
             metric=Metric.ERROR,
         ),
         _compare("scratch", "KDA prefill", _cases(_ONE_PROMPT), everyone, metric=Metric.SCRATCH),

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from tests.generation import far_apart
+from tests.numerics import relative_error
 from tests.prefill_cases import (
     PARALLEL_KEYS_TOLERANCE,
     PER_TOKEN,
     TOLERANCE,
     assert_matches,
     check,
+    exact,
     indices,
     make_case,
     make_probe,
@@ -32,8 +34,7 @@ pytestmark = pytest.mark.emulated
 
 def near(value, backend, chunked=BFLOAT16_EPSILON):
     """Single values: float32's accuracy on the token loop, bfloat16's on a chunked kernel."""
-    exact = backend.dtype == torch.float32
-    return pytest.approx(value, rel=1e-5 if exact else chunked, abs=1e-5)
+    return pytest.approx(value, rel=1e-5 if backend.dtype == torch.float32 else chunked, abs=1e-5)
 
 
 @pytest.fixture(params=["log decay", "bounded", "softplus", "gdn"])
@@ -79,17 +80,21 @@ def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, token
     out, pool = run(case)
     expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
     assert probe_trace(out) == near(expected[:tokens], tuned_backend, PARALLEL_KEYS_TOLERANCE)
-    if tokens == 64 or case["g"].dim() == 3:  # The next test has GDN's later states.
-        assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
+    assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
 
 
-@pytest.mark.parametrize(("x", "as_model"), [(1.25, "kda"), (1.0, "gdn")], indirect=["as_model"])
-def test_repeated_key_leaves_an_accurate_state(tuned_backend, x, as_model, request):
-    if tuned_backend.dtype == torch.bfloat16:
-        reason = "a chunk's updates are rounded to bf16, and on one key those errors can add up"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+@pytest.mark.parametrize("x", [1.25, 1.75])
+def test_repeated_key_leaves_an_accurate_state(tuned_backend, x, as_model):
     case = as_model(repeated_key(tuned_backend, 160, x))
     assert final_s(case) == near(-0.99933 * x, tuned_backend)
+
+
+def test_repeated_key_does_not_add_up_the_inverses_rounding(tuned_backend, as_model):
+    """A beta of 0.88 is inexact in bf16. An inverse held in bf16 alone leaves the state 5% off."""
+    case = with_raw_gates(make_probe(tuned_backend, [0] * 160, g=-12.0, beta=2.0), -5.0)
+    case["v"].copy_(torch.randn(case["v"].shape, generator=torch.Generator().manual_seed(0)))
+    case = as_model(case)
+    assert relative_error(run(case)[1][0], exact(case)[1][0]) < 0.02
 
 
 def test_huge_decay_does_not_meet_its_inverse(tuned_backend, gated):

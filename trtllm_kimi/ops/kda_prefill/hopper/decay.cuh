@@ -190,8 +190,8 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int s = i / 2, e = i % 2, channel = 64 * s + 16 * c + 8 * e + g;
-    factors.decay[column_owner(channel)][column_rank(channel)] =
+    const int s = i / 2, e = i % 2, column = 8 * e + g;
+    factors.decay[4 * s + c][column_owner(column)][column_rank(column)] =
         fast_exp2(totals[s][e] + totals[s][2 + e]);
   }
   return products.finish();

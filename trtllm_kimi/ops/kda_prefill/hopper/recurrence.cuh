@@ -3,7 +3,7 @@
 #pragma once
 #include "state.cuh"
 
-DEVICE float4 token_factors(const float (&table)[4][4]) {
+DEVICE float4 own_factors(const float (&table)[4][4]) {
   return *reinterpret_cast<const float4*>(table[lane_index() % 4]);
 }
 
@@ -11,7 +11,7 @@ DEVICE float4 token_factors(const float (&table)[4][4]) {
 DEVICE float4 channel_decays(const Factors& factors, int step) {
   if constexpr (GATE_PER_HEAD)
     return {factors.head_decay, factors.head_decay, factors.head_decay, factors.head_decay};
-  return reinterpret_cast<const float4*>(factors.decay[lane_index() % 4])[step];
+  return own_factors(factors.decay[step]);
 }
 
 // A stage as this thread's instructions take it.
@@ -51,7 +51,7 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   for (int step = 0; step < 8; ++step) pin(rounded[step]);
   u32 residuals[4];
   ldmatrix_trans(residuals, operands.values);
-  const float4 key_scale = token_factors(factors.key_scale);
+  const float4 key_scale = own_factors(factors.key_scale);
   float read[16];
   wgmma_fence();
 #pragma unroll
@@ -67,28 +67,32 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
     residuals[i] = pack_bf16(fmaf(-read[2 * i], factor_for(2 * i, key_scale), v.x),
                              fmaf(-read[2 * i + 1], factor_for(2 * i + 1, key_scale), v.y));
   }
-  float mixed[16];
+  float solved[8], added[8];
   pin(residuals);
   wgmma_fence();
-  wgmma_rs<BF16>(mixed, residuals, operands.mixers, false);
+  const auto mixer = [&](int i) { return operands.mixers + i * sizeof factors.solve / 16; };
+  wgmma_rs<BF16>(solved, residuals, mixer(0), false);
+  wgmma_rs<BF16>(added, residuals, mixer(1), false);
+  // Under a repeated key, `solve` has the same rounding errors in every column, and they add up.
+  wgmma_rs<BF16>(solved, residuals, mixer(2));
   wgmma_commit();
-  const float4 query_scale = token_factors(factors.query_scale);
+  const float4 query_scale = own_factors(factors.query_scale);
   float4 decay[8];
 #pragma unroll
   for (int step = 0; step < 8; ++step) decay[step] = channel_decays(factors, step);
   if constexpr (ANY_DECAY) state.decay(decay);
   wgmma_wait<0>();
-  pin(mixed);
+  pin(solved), pin(added);
 
   u32 updates[4], outputs[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) updates[i] = pack_bf16(mixed[2 * i], mixed[2 * i + 1]);
+  for (int i = 0; i < 4; ++i) updates[i] = pack_bf16(solved[2 * i], solved[2 * i + 1]);
   pin(updates), pin(state.at);
   wgmma_fence();
   wgmma_rs<BF16, MN_MAJOR>(state.at, updates, operands.writers);
   wgmma_commit();
   const auto output = [&](int i) {
-    return fmaf(read[8 + i], factor_for(i, query_scale), mixed[8 + i]);
+    return fmaf(read[8 + i], factor_for(i, query_scale), added[i]);
   };
 #pragma unroll
   for (int i = 0; i < 4; ++i) outputs[i] = pack_bf16(output(2 * i), output(2 * i + 1));

@@ -1,4 +1,4 @@
-// A chunk's two 16x16 operands, from its pair products. One warp.
+// A chunk's 16x16 operands, from its pair products. One warp.
 //
 // Keys and queries stay unnormalized in the tiles: their norms fall out of the pair products, and
 // enter here and in the recurrence as one factor a token.
@@ -44,6 +44,18 @@ DEVICE void invert(float (&within)[4], float (&across)[4]) {
   across[0] = across[1] = 0;
   add_triple_product(across, {inverse.second, 0}, corner, {inverse.first, 0});
 }
+
+// A 16x16 matrix as the sum of two in bf16. Products with the inverse cancel for parallel keys, so
+// one part would be too coarse.
+struct TwoParts {
+  u32 rounded[4], remainder[4];
+
+  DEVICE void set(int block, float even, float odd) {
+    rounded[block] = pack_bf16(even, odd);
+    const float2 kept = unpack_bf16(rounded[block]);
+    remainder[block] = pack_bf16(even - kept.x, odd - kept.y);
+  }
+};
 
 // Lane i brings token i's beta as stored. Past the chunk's end it is of no account: the key is
 // zero. `decays` is only read with a gate a head.
@@ -92,25 +104,23 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, const TokenDecays& 
   }
 
   invert(within, across);
-  // The readout is a product that cancels for parallel keys, so it takes `solve` in two parts.
   // Undecayed keys write the state with updates that are taken to the chunk's end instead.
-  u32 solve[4] = {}, remainder[4] = {}, decayed[4] = {};
+  TwoParts solve = {}, decayed = {};
   const auto set_block = [&](int row_half, int column_half, float even, float odd) {
     even *= row_scale[row_half] * column_beta[2 * column_half];
     odd *= row_scale[row_half] * column_beta[2 * column_half + 1];
     const int block = 2 * row_half + column_half;
-    solve[block] = pack_bf16(even, odd);
-    const float2 rounded = unpack_bf16(solve[block]);
-    remainder[block] = pack_bf16(even - rounded.x, odd - rounded.y);
-    if constexpr (GATE_PER_HEAD) {
-      const float to_end = decays.to_end[row_half];
-      decayed[block] = pack_bf16(even * to_end, odd * to_end);
-    }
+    solve.set(block, even, odd);
+    if constexpr (GATE_PER_HEAD)
+      decayed.set(block, even * decays.to_end[row_half], odd * decays.to_end[row_half]);
   };
   set_block(0, 0, within[0], within[1]);
   set_block(1, 0, across[0], across[1]);
   set_block(1, 1, within[2], within[3]);
-  stmatrix(shared_address(factors.solve) + 16 * lane, GATE_PER_HEAD ? decayed : solve);
+  const TwoParts& stored = GATE_PER_HEAD ? decayed : solve;
+  stmatrix(shared_address(factors.solve) + 16 * lane, stored.rounded);
+  __syncwarp();  // every lane has read `beta`
+  stmatrix(shared_address(factors.solve_remainder) + 16 * lane, stored.remainder);
 
   const u32 met_across =
       pack_bf16(query_scale[1] * pairs.across[2], query_scale[1] * pairs.across[3]);
@@ -120,7 +130,7 @@ DEVICE void solve_chunk(const Params& p, const Pairs& pairs, const TokenDecays& 
     mma<BF16>(left, meetings, movmatrix(part[0]), movmatrix(part[2]));
     mma<BF16>(right, meetings, 0, movmatrix(part[3]));
   };
-  add_product(solve), add_product(remainder);
+  add_product(solve.rounded), add_product(solve.remainder);
   stmatrix(
       shared_address(factors.readout) + 16 * lane,
       {pack_bf16(left[0], left[1]), 0, pack_bf16(left[2], left[3]), pack_bf16(right[2], right[3])});

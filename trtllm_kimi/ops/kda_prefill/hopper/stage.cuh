@@ -38,17 +38,20 @@ DEVICE constexpr int column_owner(int column) { return column % 8 / 2; }
 DEVICE constexpr int column_rank(int column) { return column / 8 * 2 + column % 2; }
 
 struct alignas(128) Factors {
-  // Together one [32, 16] bf16 operand, in 8x8 blocks row by row.
+  // Three bf16 operands, each in 8x8 blocks row by row. The tables of floats all end in
+  // [column_owner][column_rank].
   u16 solve[CHUNK * CHUNK];    // residuals to updates
   u16 readout[CHUNK * CHUNK];  // residuals to outputs
-  // All indexed [column_owner][column_rank]. The 4 spare entries keep owners in different banks.
   union {
-    float decay[4][32 + 4];  // by channel, over the whole chunk
-    float head_decay;        // the same, with a gate a head
+    u16 solve_remainder[CHUNK * CHUNK];  // what rounding took from `solve`
+    float beta[4][4];                    // by token, until that is written
+  };
+  union {
+    float decay[8][4][4];  // by channel, 16 to a step, over the whole chunk
+    float head_decay;      // the same, with a gate a head
   };
   float key_scale[4][4];    // by token: 1 / |k|, times any decay that the tile lacks
   float query_scale[4][4];  // scale / |q|, likewise
-  float beta[4][4];
 };
 
 struct Shared {
