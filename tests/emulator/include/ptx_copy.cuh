@@ -104,11 +104,6 @@ inline void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
     landed.update(block, 0, -int(bytes));
   });
 }
-inline void bulk_store(void* to, u32 from, u32 bytes) {
-  emu::check_global(to, bytes, 16);
-  const char* source = emu::shared_at(from, bytes, 16);
-  emu::self->stores.actions.push_back([=] { memcpy(to, source, bytes); });
-}
 inline void bulk_prefetch(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
 inline void prefetch_tensor_map(const TensorMap&) {}
 
@@ -147,10 +142,6 @@ void tma_store(const TensorMap& map, const int (&c)[RANK], u32 from) {
 inline void store_commit() { emu::self->stores.commit(); }
 template <int PENDING>
 void store_wait_read() {
-  emu::self->stores.wait(PENDING);
-}
-template <int PENDING>
-void store_wait() {
   emu::self->stores.wait(PENDING);
 }
 

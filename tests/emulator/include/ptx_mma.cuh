@@ -52,7 +52,7 @@ struct Product {
   Product(Operand type, Fragments* const* lanes) : type(type) {
     for (int l = 0; l < 32; ++l) {
       d[l] = lanes[l]->d;
-      for (int i = 0; i < 4 && lanes[l]->a; ++i)
+      for (int i = 0; i < 4; ++i)
         memcpy(a[l / 4 + i % 2 * 8].bytes + i / 2 * 16 + l % 4 * 4, lanes[l]->a + i, 4);
     }
   }
@@ -74,15 +74,13 @@ struct Product {
   }
 };
 
-inline void wgmma(Operand type, Fragments mine, int columns, u64 a, Major a_major, u64 b,
-                  Major b_major, bool accumulate) {
-  mine.b[0] = a, mine.b[1] = b;
+inline void wgmma(Operand type, Fragments mine, int columns, u64 b, Major b_major,
+                  bool accumulate) {
+  mine.b[0] = b;
   collective("wgmma", mine, [&](auto lanes) {
     for (int l = 0; l < 32; ++l)
       if (memcmp(lanes[l]->b, mine.b, sizeof mine.b)) fail("a descriptor differs between lanes");
-    self->warp->wgmmas.actions.push_back([=, product = Product(type, lanes)]() mutable {
-      const int first_row = self->index.x / 32 % 4 * 16;
-      for (int m = 0; m < 16 && !mine.a; ++m) product.a[m] = read_line(a, a_major, first_row + m);
+    self->warp->wgmmas.actions.push_back([=, product = Product(type, lanes)] {
       Line lines[256];
       for (int n = 0; n < columns; ++n) lines[n] = read_line(b, b_major, n);
       product.run(lines, columns, accumulate);
@@ -103,13 +101,9 @@ void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   });
 }
 
-template <Operand T, Major A = K_MAJOR, Major B = K_MAJOR, int COUNT>
-void wgmma_ss(float (&d)[COUNT], u64 a, u64 b, bool accumulate = true) {
-  emu::wgmma(T, {d, nullptr}, 2 * COUNT, a, A, b, B, accumulate);
-}
 template <Operand T, Major B = K_MAJOR, int COUNT>
 void wgmma_rs(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate = true) {
-  emu::wgmma(T, {d, a}, 2 * COUNT, 0, K_MAJOR, b, B, accumulate);
+  emu::wgmma(T, {d, a}, 2 * COUNT, b, B, accumulate);
 }
 
 inline void wgmma_fence() {}

@@ -79,7 +79,6 @@ inline void cluster_wait() {
   if (generation == emu::self->cluster_generation)
     emu::sleep_until_changed(&generation, "the cluster");
 }
-inline void cluster_sync() { cluster_arrive(), cluster_wait(); }
 
 template <int COUNT>
 void grow_registers() {}

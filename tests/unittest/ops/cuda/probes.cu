@@ -18,12 +18,11 @@ KERNEL(32, 1) warp_matrices(PARAMS(Buffers) p) {
   ldmatrix(a, base + lane % 16 * 32 + lane / 16 * 16);
   ldmatrix_trans(b, base + 512 + lane % 16 * 16);
   stmatrix_trans(base + 768 + (lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16, a);
-  fence_async_shared();
-  if (__syncwarp(); elect_one())
-    bulk_store(p.out, base + 768, 512), store_commit(), store_wait<0>();
+  __syncwarp();
   float d[4] = {};
   mma<BF16>(d, a, b[0], b[1]);
   for (int i = 0; i < 4; ++i) {
+    p.out[32 * i + lane] = load_shared<u32>(base + 768 + 4 * (32 * i + lane));
     p.out[128 + (i / 2 * 8 + lane / 4) * 8 + i % 2 * 4 + lane % 4] = movmatrix(a[i]);
     p.out[256 + (i / 2 * 8 + lane / 4) * 8 + lane % 4 * 2 + i % 2] = __float_as_uint(d[i]);
   }
@@ -50,7 +49,7 @@ KERNEL(32, 1) multicast(PARAMS(Maps) p) {
   }& shared = shared_storage<Shared>();
   const int rank = cluster_rank();
   if (threadIdx.x == 0) shared.landed.init(1), fence_barrier_init();
-  cluster_sync();
+  cluster_arrive(), cluster_wait();
   wait_for_previous_kernel();
   if (elect_one()) {
     shared.landed.arrive_expecting(1024);
@@ -58,9 +57,10 @@ KERNEL(32, 1) multicast(PARAMS(Maps) p) {
     shared.landed.wait(0);
     tma_store(p.to, {0, 0, rank}, shared_address(shared.rows));
     store_commit();
-    store_wait<0>();
+    store_wait_read<0>();
   }
-  cluster_sync();
+  __syncwarp();
+  cluster_arrive(), cluster_wait();
 }
 
 // Copies 16 bytes through shared memory, with the mistake that in[0] names.

@@ -1,4 +1,4 @@
-// d[64, N] = a[64, K] b[N, K]^T through box loads and wgmma, for one choice of operand layouts.
+// d[64, N] = a[64, K] b[N, K]^T through box loads and wgmma, for one choice of b's layout.
 // K is 128 bytes. An operand is loaded as panels that are one swizzle wide (16 bytes if none).
 #include <ptx.cuh>
 
@@ -24,15 +24,14 @@ DEVICE void load(u8* tile, const TensorMap& map, int lines, Mbarrier& landed) {
     tma_load(shared_address(tile + at * rows), map, {at / BYTES, 0}, landed);
 }
 
-// The operand's bytes 32 * step to 32 * step + 31 of K.
-template <bool TRANSPOSED>
-DEVICE u64 describe(const u8* tile, int lines, int step) {
+// b's bytes 32 * step to 32 * step + 31 of K.
+DEVICE u64 describe(const u8* tile, int step) {
   const u32 base = shared_address(tile), at = 32 * step;
-  if (TRANSPOSED && WIDTH)
+  if (TRANSPOSE_B && WIDTH)
     return matrix_descriptor<WIDTH>(base + step * 16 * PANEL, 8 * PANEL, K * PANEL);
-  if (TRANSPOSED) return matrix_descriptor<0>(base + step * 16 * PANEL, K * PANEL, 8 * PANEL);
-  const u64 first = matrix_descriptor<WIDTH>(base, 8 * PANEL, lines * PANEL);
-  return advance(first, at / PANEL * lines * PANEL + at % PANEL);
+  if (TRANSPOSE_B) return matrix_descriptor<0>(base + step * 16 * PANEL, K * PANEL, 8 * PANEL);
+  const u64 first = matrix_descriptor<WIDTH>(base, 8 * PANEL, N * PANEL);
+  return advance(first, at / PANEL * N * PANEL + at % PANEL);
 }
 
 KERNEL(128, 1) product(PARAMS(Params) p) {
@@ -42,7 +41,7 @@ KERNEL(128, 1) product(PARAMS(Params) p) {
   __syncthreads();
   if (warp == 0 && elect_one()) {
     shared.landed.arrive_expecting((64 + N) * 128);
-    load<TRANSPOSE_A>(shared.a, p.a, 64, shared.landed);
+    load<false>(shared.a, p.a, 64, shared.landed);
     load<TRANSPOSE_B>(shared.b, p.b, N, shared.landed);
   }
   shared.landed.wait(0);
@@ -50,19 +49,13 @@ KERNEL(128, 1) product(PARAMS(Params) p) {
   float d[N / 2];
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    const u64 b = describe<TRANSPOSE_B>(shared.b, N, step);
-    if constexpr (A_IN_REGISTERS) {
-      const int row = 16 * warp + lane % 16, at = 32 * step + lane / 16 * 16;
-      u32 a[4];
-      ldmatrix(a, shared_address(shared.a) +
-                      swizzle<PANEL>((at / PANEL * 64 + row) * PANEL + at % PANEL));
-      wgmma_fence();
-      wgmma_rs<TYPE, Major(TRANSPOSE_B)>(d, a, b, step > 0);
-    } else {
-      wgmma_fence();
-      const u64 a = describe<TRANSPOSE_A>(shared.a, 64, step);
-      wgmma_ss<TYPE, Major(TRANSPOSE_A), Major(TRANSPOSE_B)>(d, a, b, step > 0);
-    }
+    const int row = 16 * warp + lane % 16, at = 32 * step + lane / 16 * 16;
+    u32 a[4];
+    ldmatrix(a, shared_address(shared.a) +
+                    swizzle<PANEL>((at / PANEL * 64 + row) * PANEL + at % PANEL));
+    const u64 b = describe(shared.b, step);
+    wgmma_fence();
+    wgmma_rs<TYPE, Major(TRANSPOSE_B)>(d, a, b, step > 0);
     wgmma_commit();
     wgmma_wait<0>();
     pin(d);

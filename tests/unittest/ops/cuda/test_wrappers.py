@@ -26,23 +26,21 @@ def run_probe(name, threads, words, out_words, device):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "columns", "width", "a_layout", "b_layout"),
+    ("dtype", "columns", "width", "b_layout"),
     [
-        (torch.bfloat16, 128, 128, "mn", "mn"),
-        (torch.float16, 48, 128, "registers", "k"),
-        (torch.float8_e4m3fn, 64, 64, "registers", "k"),
-        (torch.bfloat16, 32, 32, "k", "mn"),
-        (torch.bfloat16, 16, 0, "mn", "k"),
+        (torch.bfloat16, 128, 128, "mn"),
+        (torch.float16, 48, 128, "k"),
+        (torch.float8_e4m3fn, 64, 64, "k"),
+        (torch.bfloat16, 32, 32, "mn"),
+        (torch.bfloat16, 16, 0, "k"),
+        (torch.bfloat16, 16, 0, "mn"),
     ],
 )
-def test_wgmma_layouts(hopper_device, dtype, columns, width, a_layout, b_layout):
+def test_wgmma_layouts(hopper_device, dtype, columns, width, b_layout):
     device = hopper_device
     depth, panel = 128 // dtype.itemsize, (width or 16) // dtype.itemsize
     a, b = small_integers(64, depth), small_integers(columns, depth)
-    stored = [
-        (matrix.T if layout == "mn" else matrix).contiguous().to(device, dtype)
-        for matrix, layout in ((a, a_layout), (b, b_layout))
-    ]
+    stored = [x.contiguous().to(device, dtype) for x in (a, b.T if b_layout == "mn" else b)]
     maps = [
         tensor_map(x, (x.shape[1], len(x)), (x.shape[1],), (panel, len(x)), swizzle=width)
         for x in stored
@@ -51,8 +49,6 @@ def test_wgmma_layouts(hopper_device, dtype, columns, width, a_layout, b_layout)
         "OPERAND": OPERANDS.index(dtype),
         "COLUMNS": columns,
         "WIDTH_BYTES": width,
-        "A_IN_REGISTERS": a_layout == "registers",
-        "TRANSPOSE_A": a_layout == "mn",
         "TRANSPOSE_B": b_layout == "mn",
     }
     d = torch.full((64, columns), torch.nan, device=device)

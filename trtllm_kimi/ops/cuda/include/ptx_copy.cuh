@@ -24,10 +24,6 @@ DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
                " [%0], [%1], %2, [%3];"
                ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
 }
-DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-               ::"l"(to), "r"(from), "r"(bytes) : "memory");
-}
 DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -103,16 +99,12 @@ BOX_COPIES(5, "%2,%3,%4,%5,%6", "%4,%5,%6,%7,%8", "%5,%6,%7,%8,%9",
            "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]))
 #undef BOX_COPIES
 
-// Groups of this thread's bulk and box stores. After the first wait their shared memory may be
-// reused; after the second the data is in global memory.
+// Groups of this thread's box stores. After the wait their shared memory may be reused; the data is
+// in global memory by the kernel's end.
 DEVICE void store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 template <int PENDING>
 DEVICE void store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
-template <int PENDING>
-DEVICE void store_wait() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Two or four 8x8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m;

@@ -20,10 +20,10 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef MMA
 }
 
-// Which axis of a wgmma operand is contiguous in shared memory. MN_MAJOR needs a 16-bit type.
+// Which axis of wgmma's B operand is contiguous in shared memory. MN_MAJOR needs a 16-bit type.
 enum Major { K_MAJOR, MN_MAJOR };
 
-// Pieces of wgmma's text. Only the 16-bit types take the trailing transpose flags.
+// Pieces of wgmma's text. Only the 16-bit types take the trailing transpose flag.
 template <Operand T> constexpr char WGMMA_KIND[] = "k16.f32.bf16.bf16";
 template <> constexpr char WGMMA_KIND<F16>[] = "k16.f32.f16.f16";
 template <> constexpr char WGMMA_KIND<E4M3>[] = "k32.f32.e4m3.e4m3";
@@ -31,17 +31,8 @@ template <bool TAKEN, Major M>
 constexpr char WGMMA_FLAG[] = {TAKEN ? ',' : ' ', TAKEN ? '0' + M : ' ', 0};
 
 // d[64, N] = a[64, K] b[K, N] + (accumulate ? d : 0), by a warpgroup whose warp w holds rows
-// 16w on. N is twice the length of d. `b` is a descriptor; `a` is one too, or registers.
+// 16w on. N is twice the length of d. `a` is in registers, and `b` is a descriptor.
 #define WGMMA(N, i0, i1, i2, i3, i4, i5, i6, i7)                                                   \
-  template <Operand T, Major A = K_MAJOR, Major B = K_MAJOR>                                       \
-  DEVICE void wgmma_ss(float (&d)[N / 2], u64 a, u64 b, bool accumulate = true) {                  \
-    static_assert(T <= F16 || (A == K_MAJOR && B == K_MAJOR));                                     \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
-                 "%" #i1 " {" REGS##N "}, %" #i2 ", %" #i3 ", p, 1, 1 %" #i4 " %" #i5 ";}"         \
-                 : ACC##N                                                                          \
-                 : "r"(u32(accumulate)), "C"(WGMMA_KIND<T>), "l"(a), "l"(b),                       \
-                   "C"(WGMMA_FLAG<T <= F16, A>), "C"(WGMMA_FLAG<T <= F16, B>));                    \
-  }                                                                                                \
   template <Operand T, Major B = K_MAJOR>                                                          \
   DEVICE void wgmma_rs(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool accumulate = true) {      \
     static_assert(T <= F16 || B == K_MAJOR);                                                       \
