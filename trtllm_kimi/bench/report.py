@@ -13,7 +13,7 @@ from tabulate import tabulate
 from trtllm_kimi.bench import timing
 from trtllm_kimi.bench.benchmark import Table
 
-_PACKAGES = ("triton", "vllm", "fla-core", "nvidia-cudnn-frontend")
+_PACKAGES = ("triton", "vllm", "fla-core", "nvidia-cudnn-frontend", "flashinfer-python")
 
 
 @dataclasses.dataclass
