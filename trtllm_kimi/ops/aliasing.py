@@ -31,7 +31,11 @@ def check_apart(
         in_place: The names of those that `out` may coincide with exactly.
     """
     if torch.compiler.is_compiling():
-        return  # traced tensors have no addresses
+        # Traced tensors have no addresses, so only the very same tensor can be told.
+        for name, tensor in zip(names, tensors, strict=True):
+            if tensor is out and name not in in_place:
+                raise _overlap(name, in_place)
+        return
     storage = out.untyped_storage()
     for name, tensor in zip(names, tensors, strict=True):
         if tensor is None or tensor.untyped_storage() is not storage:
@@ -44,14 +48,19 @@ def check_apart(
         if name in in_place and distance == 0 and ours == theirs and tensor.shape == out.shape:
             continue
         if _meet(ours, theirs, distance):
-            if name in in_place:
-                raise ValueError(f"out shares memory with {name}, but is not exactly {name}")
-            raise ValueError(f"out shares memory with {name}, on which the op cannot run in place")
+            raise _overlap(name, in_place)
+
+
+def _overlap(name: str, in_place: Collection[str]) -> ValueError:
+    if name in in_place:
+        return ValueError(f"out shares memory with {name}, but is not exactly {name}")
+    return ValueError(f"out shares memory with {name}, on which the op cannot run in place")
 
 
 def _rows(tensor: torch.Tensor) -> _Rows:
     count = tensor.shape[0]
-    width = tensor.nbytes // count
+    # Not `nbytes`: after a graph break, torch.compile may trace this alone, with symbolic sizes.
+    width = tensor.numel() * tensor.element_size() // count
     pitch = tensor.stride(0) * tensor.itemsize
     if count == 1 or pitch <= width:
         extent = (count - 1) * pitch + width

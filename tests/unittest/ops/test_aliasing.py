@@ -79,6 +79,13 @@ def test_step_cannot_overwrite_what_several_programs_read(op, name):
         op(**call | {"out": call[name]})
 
 
+@pytest.mark.parametrize(("op", "name"), [(causal_conv_decode, "x"), (kda_decode, "q")])
+def test_compiled_call_cannot_run_in_place_either(op, name):
+    call = valid_calls(size=4)[op]
+    with pytest.raises(ValueError, match=f"{name}, on which the op cannot run in place"):
+        torch.compile(lambda: op(**call | {"out": call[name]}), backend="aot_eager")()
+
+
 def test_remembered_launch_checks_its_output_too(hopper_device):
     call = valid_calls(hopper_device, torch.bfloat16)[kda_prefill]
     call["plan"] = KdaPrefillPlan.build([3, 4], hopper_device)
