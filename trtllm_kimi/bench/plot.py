@@ -31,7 +31,9 @@ def save_plot(table: Table, gpu: str, path: Path) -> None:
     axes.set_title(f"{table.title.rpartition(' (')[0]}: {gpu}", fontsize="medium")
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)
-    figure.legend(loc="outside lower center", ncols=len(table.plotted), frameon=False)
+    legend_rows = math.ceil(len(table.plotted) / 5)  # More than five names overflow the width.
+    columns = math.ceil(len(table.plotted) / legend_rows)
+    figure.legend(loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=110)
 
 
