@@ -35,7 +35,8 @@ def benchmarks() -> list[Benchmark]:
             functools.partial(_rows, shapes),
             functools.partial(_check, shapes),
         )
-        for name, shapes in (("prefill", _PREFILL), ("decode", _DECODE))
+        # Decode first: a short step that is timed right after the long prefills runs slower.
+        for name, shapes in (("decode", _DECODE), ("prefill", _PREFILL))
     ]
 
 
