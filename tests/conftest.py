@@ -95,3 +95,9 @@ def hopper_device(request):
     on_gpu = request.param == "gpu"
     with force_tier(Tier.HOPPER) if on_gpu else emulate_hopper():
         yield torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+
+
+@pytest.fixture
+def hopper(hopper_device):
+    """`hopper_device` as a `Backend`."""
+    return Backend(Tier.HOPPER, hopper_device, torch.bfloat16)

@@ -9,6 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from tests.layouts import spaced
 from tests.numerics import raw_gate, relative_error
 from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
 from trtllm_kimi.ops.kda_decode import kda_decode
@@ -41,26 +42,6 @@ K3 = Form(heads=1, key_heads=1, key_size=128, value_size=128)
 TP8 = dataclasses.replace(K3, heads=12, key_heads=12)
 BARE = Form(conv=False, norm=False, lower_bound=None, key_size=64)
 GDN = Form(heads=4, key_heads=2, value_size=64, lower_bound=None, gdn=True)
-
-
-def spaced(*shape, dtype, device):
-    """Return random rows with a gap after each, as TensorRT-LLM's interleaved pools have."""
-    size = torch.Size(shape[1:]).numel()
-    return torch.randn(shape[0], size + 32, device=device).to(dtype)[:, :size].view(shape)
-
-
-def far_apart(*tensors):
-    """Copy tensors of three rows to a pitch of 2^31 bytes, which is 2^30 elements in 16 bits.
-
-    They share 4 GiB. On a CPU, only the part that is touched is ever backed by memory.
-    """
-    room = max(x[0].nbytes for x in tensors) // 256 * 256 + 256
-    memory = tensors[0].new_empty(2**32 + room * len(tensors), dtype=torch.uint8)
-    views = [memory[i * room :].view(x.dtype) for i, x in enumerate(tensors)]
-    return [
-        view.as_strided(x.shape, (2**31 // x.itemsize, *x.stride()[1:])).copy_(x)
-        for view, x in zip(views, tensors, strict=True)
-    ]
 
 
 class Layer:
@@ -165,12 +146,6 @@ class Layer:
             gate = (F.silu if form.gdn else torch.sigmoid)(gate.view_as(output))
             output = F.rms_norm(output, output.shape[1:], self.norm_weight.double(), 1e-5) * gate
         return output, state, window
-
-
-def int32(backend, *values):
-    """Return a list or a table that starts partway into its buffer, as a step's arrays do."""
-    table = torch.tensor(values, dtype=torch.int32, device=backend.device)
-    return F.pad(table.flatten(), (1, 0))[1:].view(table.shape)
 
 
 def capture(function):

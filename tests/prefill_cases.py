@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.numerics import raw_gate, relative_error, same_bits
 from trtllm_kimi.ops.kda_prefill import kda_prefill
+from trtllm_kimi.ops.kda_prefill.hopper import launch
+from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut
 from trtllm_kimi.ops.tiers import Tier, force_tier
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -15,6 +18,7 @@ FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_k
 # Relative L2 error of outputs and states, by activation dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 7e-3}
 PARALLEL_KEYS_TOLERANCE = 1.3e-2
+BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 # The range of dt_bias over a head's channels. Under K3's gate, the log decay a token is about
 # -2.5 (fast), -2e-4 to -0.09 (slow), -5e-5 (very slow), or anything from -1e-5 to -5 (mixed).
 GATE_BIASES = {"fast": (0, 0), "slow": (-10.5, -4.5), "very slow": (-12, -12), "mixed": (-13, 4)}
@@ -112,6 +116,11 @@ def with_snapshots(case, positions, slots):
     }
 
 
+def cut_every(tokens):
+    """Have the Hopper tier cut rows into pieces, whatever its cost model says."""
+    return mock.patch.object(launch, "choose_cut", return_value=Cut(tokens, 4))
+
+
 def one_row(case, row, start, stop):
     """Return the call for one row alone, on the packed tokens from `start` to `stop`."""
     return case | {
@@ -165,3 +174,16 @@ def check(case, tolerance=None):
     got = run(case)
     assert_matches(case, got, exact(case), tolerance)
     return got
+
+
+def check_nan_stays_in_row_one(case, run=run):
+    """Fill the second row's tokens with NaN. No other output or slot may change by a bit."""
+    start, stop = case["cu_seqlens"][1:3].tolist()
+    clean_out, clean_pool = run(case)
+    for name in PER_TOKEN:
+        case[name][start:stop] = math.nan
+    out, pool = run(case)
+    others = [slot for slot in range(len(pool)) if slot != case["state_indices"][1]]
+    assert out[start:stop].isnan().any()
+    assert same_bits(out[:start], clean_out[:start]) and same_bits(out[stop:], clean_out[stop:])
+    assert same_bits(pool[others], clean_pool[others])

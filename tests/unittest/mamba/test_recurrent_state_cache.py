@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.generation import int32, spaced
+from tests.layouts import int32, spaced
 from trtllm_kimi.mamba import RecurrentStateCache, StateShape, reset_recurrent_state_rows
 
 SHAPE = StateShape(num_heads=2, num_key_heads=1, key_dim=32, value_dim=64, conv_width=4)

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conftest import HAS_GPU
-from tests.generation import OUTPUT_LIMIT, far_apart, int32, spaced
+from tests.generation import OUTPUT_LIMIT
+from tests.layouts import far_apart, int32, spaced
 from tests.numerics import relative_error
 from tests.properties import seeded
 from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.generation import far_apart, spaced
+from tests.layouts import far_apart, spaced
 from tests.numerics import relative_error
 from trtllm_kimi.ops.fp8_linear import fp8_linear, quantize_rows
 

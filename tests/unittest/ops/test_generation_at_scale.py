@@ -6,7 +6,8 @@ import functools
 import pytest
 import torch
 
-from tests.generation import K3, ROUTES, STEPS, TP8, Layer, Probe, Speculating, capture, int32
+from tests.generation import K3, ROUTES, STEPS, TP8, Layer, Probe, Speculating, capture
+from tests.layouts import int32
 from tests.numerics import same_bits
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_verify import DraftRecords, kda_verify

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.conftest import HAS_GPU
-from tests.generation import GDN, K3, ROUTES, STEPS, TP8, Form, Probe, Speculating, far_apart
+from tests.generation import GDN, K3, ROUTES, STEPS, TP8, Form, Probe, Speculating
+from tests.layouts import far_apart
 from tests.numerics import same_bits
 from trtllm_kimi.ops.kda_verify import DraftRecords
 

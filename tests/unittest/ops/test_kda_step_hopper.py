@@ -5,17 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from tests.conftest import Backend
 from tests.generation import GDN, K3, Layer, Speculating
 from trtllm_kimi.ops.cuda.compiler import compile_cubin
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_decode.hopper import launch
-from trtllm_kimi.ops.tiers import Tier
-
-
-@pytest.fixture
-def hopper(hopper_device):
-    return Backend(Tier.HOPPER, hopper_device, torch.bfloat16)
 
 
 @pytest.fixture(params=[1, 2, 4], ids="{}-parts".format)

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.generation import OUTPUT_LIMIT, spaced
+from tests.generation import OUTPUT_LIMIT
+from tests.layouts import spaced
 from tests.numerics import relative_error
 from trtllm_kimi.ops.norm import gated_rms_norm
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.conftest import Backend
-from tests.prefill_cases import check, make_case, same_bits
+from tests.numerics import same_bits
+from tests.prefill_cases import check, make_case
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.tiers import Tier
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.conftest import Backend
+from tests.numerics import same_bits
 from tests.prefill_cases import (
     PER_TOKEN,
     assert_matches,
@@ -12,7 +13,6 @@ from tests.prefill_cases import (
     offsets,
     run,
     run_in_place,
-    same_bits,
     with_snapshots,
 )
 from trtllm_kimi.ops.cuda import driver

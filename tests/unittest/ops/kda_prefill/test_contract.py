@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.conftest import HAS_GPU
-from tests.numerics import relative_error
+from tests.numerics import relative_error, same_bits
 from tests.prefill_cases import (
     FLAGS,
     PER_TOKEN,
@@ -24,7 +24,6 @@ from tests.prefill_cases import (
     offsets,
     run,
     run_in_place,
-    same_bits,
     with_snapshots,
 )
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, chunk_table

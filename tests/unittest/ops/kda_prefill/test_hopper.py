@@ -2,37 +2,25 @@
 
 import math
 import random
-from unittest import mock
 
 import pytest
-import torch
 
-from tests.conftest import Backend
+from tests.numerics import same_bits
 from tests.prefill_cases import (
     check,
+    cut_every,
     indices,
     make_case,
     make_probe,
     run,
-    same_bits,
     with_snapshots,
 )
 from trtllm_kimi.ops.cuda.compiler import compile_cubin
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan
 from trtllm_kimi.ops.kda_prefill.hopper import launch
-from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut, choose_cut
-from trtllm_kimi.ops.tiers import Tier
+from trtllm_kimi.ops.kda_prefill.hopper.schedule import choose_cut
 
 H100_SMS = 132
-
-
-@pytest.fixture
-def hopper(hopper_device):
-    return Backend(Tier.HOPPER, hopper_device, torch.bfloat16)
-
-
-def cut_every(tokens):
-    return mock.patch.object(launch, "choose_cut", return_value=Cut(tokens, 4))
 
 
 @pytest.mark.parametrize("lower_bound", [-5.0, None])

@@ -1,41 +1,29 @@
 """The Hopper kernel's GDN variant: one gate a head, and heads that share q and k."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.conftest import Backend
+from tests.numerics import same_bits
 from tests.prefill_cases import (
+    BFLOAT16_EPSILON,
     FLAGS,
     PARALLEL_KEYS_TOLERANCE,
-    PER_TOKEN,
     assert_matches,
+    check_nan_stays_in_row_one,
+    cut_every,
     exact,
     indices,
     make_case,
     make_probe,
     probe_trace,
-    same_bits,
     with_snapshots,
 )
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
-from trtllm_kimi.ops.kda_prefill.hopper import launch
-from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut
 from trtllm_kimi.ops.tiers import Tier, record_tiers
-
-BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
-
-
-@pytest.fixture
-def hopper(hopper_device):
-    return Backend(Tier.HOPPER, hopper_device, torch.bfloat16)
-
-
-def cut_every(tokens):
-    return mock.patch.object(launch, "choose_cut", return_value=Cut(tokens, 4))
 
 
 def gdn_case(backend, lengths, *, heads=2, key_heads=1, biases=(-5, -1), **options):
@@ -141,13 +129,7 @@ def test_parallel_keys(hopper):
 
 
 def test_nan_stays_in_its_own_sequence(hopper):
-    case = gdn_case(hopper, [5, 7, 6])
-    clean_out, clean_pool = run(case)
-    for name in PER_TOKEN:
-        case[name][5:12] = math.nan
-    out, pool = run(case)
-    assert same_bits(out[:5], clean_out[:5]) and same_bits(out[12:], clean_out[12:])
-    assert same_bits(pool[[0, 2, 3]], clean_pool[[0, 2, 3]])
+    check_nan_stays_in_row_one(gdn_case(hopper, [5, 7, 6]), run)
 
 
 def test_layers_share_a_plan_with_unaligned_gates(hopper):

@@ -5,14 +5,16 @@ import math
 import pytest
 import torch
 
-from tests.generation import far_apart
-from tests.numerics import relative_error
+from tests.layouts import far_apart
+from tests.numerics import relative_error, same_bits
 from tests.prefill_cases import (
+    BFLOAT16_EPSILON,
     PARALLEL_KEYS_TOLERANCE,
     PER_TOKEN,
     TOLERANCE,
     assert_matches,
     check,
+    check_nan_stays_in_row_one,
     exact,
     indices,
     make_case,
@@ -22,13 +24,11 @@ from tests.prefill_cases import (
     probe_trace,
     run,
     run_in_place,
-    same_bits,
     through_the_gate,
     with_raw_gates,
     with_snapshots,
 )
 
-BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 pytestmark = pytest.mark.emulated
 
 
@@ -148,13 +148,7 @@ def test_partial_and_empty_sequences_beside_nan_rows(tuned_backend, lengths, as_
 
 
 def test_nan_stays_in_its_own_sequence(tuned_backend):
-    case = make_case(tuned_backend, [5, 7, 6])
-    clean_out, clean_pool = run(case)
-    for name in PER_TOKEN:
-        case[name][5:12] = math.nan
-    out, pool = run(case)
-    assert same_bits(out[:5], clean_out[:5]) and same_bits(out[12:], clean_out[12:])
-    assert same_bits(pool[[0, 2, 3]], clean_pool[[0, 2, 3]])
+    check_nan_stays_in_row_one(make_case(tuned_backend, [5, 7, 6]))
 
 
 @pytest.mark.parametrize("heads", [3, *(pytest.param(h, marks=pytest.mark.gpu) for h in (6, 12))])

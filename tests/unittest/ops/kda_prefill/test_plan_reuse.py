@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.conftest import Backend
-from tests.prefill_cases import make_case, run, same_bits, with_snapshots
+from tests.numerics import same_bits
+from tests.prefill_cases import make_case, run, with_snapshots
 from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill, op
 from trtllm_kimi.ops.tiers import Tier, force_tier, record_tiers
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conftest import HAS_GPU
+from tests.numerics import same_bits
 from tests.prefill_cases import (
     PER_TOKEN,
     assert_matches,
@@ -18,7 +19,6 @@ from tests.prefill_cases import (
     one_row,
     run,
     run_in_place,
-    same_bits,
     with_snapshots,
 )
 from tests.properties import seeded

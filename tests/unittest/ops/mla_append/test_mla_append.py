@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.generation import far_apart, int32
+from tests.layouts import far_apart, int32
 from tests.mla_cases import ERROR_LIMITS, nan_tensor
 from tests.numerics import relative_error, same_bits
 from trtllm_kimi.ops.latent import FP8

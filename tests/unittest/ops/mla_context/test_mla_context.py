@@ -5,7 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from tests.generation import int32
+from tests.layouts import int32
 from tests.mla_cases import ERROR_LIMITS, SOFTMAX_SCALE, nan_tensor, paged, random_rows
 from tests.numerics import relative_error
 from trtllm_kimi.ops.latent import FP8
