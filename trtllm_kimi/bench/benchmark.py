@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -51,13 +51,23 @@ class Benchmark(Protocol):
         """Take the figures, after `check`."""
 
 
+class Findings(NamedTuple):
+    """Figures, and the conditions that they fail."""
+
+    rows: list[Row]
+    failures: list[str]
+
+
 @dataclasses.dataclass
 class Measurement:
-    """A benchmark that takes its figures in its own way, and raises if a result is wrong."""
+    """A benchmark that takes its figures in its own way.
+
+    `run` raises if a result is wrong, or returns `Findings` to fail and still report its figures.
+    """
 
     name: str
     title: str
-    rows: Callable[[Options], list[Row]]
+    run: Callable[[Options], list[Row] | Findings]
     warm_up: Callable[[Options], object] | None = None
 
     def check(self, options: Options) -> None:
@@ -65,4 +75,6 @@ class Measurement:
             self.warm_up(options)
 
     def measure(self, options: Options) -> Table:
-        return Table(self.name, self.title, self.rows(options))
+        found = self.run(options)
+        rows, failures = found if isinstance(found, Findings) else Findings(found, [])
+        return Table(self.name, self.title, rows, failures=failures)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from trtllm_kimi.bench import command
-from trtllm_kimi.bench.benchmark import Table
+from trtllm_kimi.bench.benchmark import Findings, Measurement, Options, Table
 from trtllm_kimi.bench.report import Report
 
 
@@ -55,6 +55,14 @@ def test_saved_run_is_printed_and_plotted(tmp_path, capsys, failures, status):
     assert "|a|1.23|123|-|" in printed.replace(" ", "")
     assert ("FAILED" in printed) == bool(failures)
     assert (tmp_path / "out" / "suite-table.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_measurement_that_fails_a_condition_keeps_its_figures():
+    rows = [{"figure": "pages leaked", "value": 1}]
+    for found, failures in (rows, []), (Findings(rows, ["a leak"]), ["a leak"]):
+        measurement = Measurement("soak", "Soak", lambda options, found=found: found)
+        table = measurement.measure(Options(torch.device("cpu")))
+        assert (table.rows, table.failures) == (rows, failures)
 
 
 @pytest.mark.parametrize("text", ["not JSON", "[]", '{"machine": {}, "tables": [{"rows": 1}]}'])

@@ -11,9 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +24,7 @@ from trtllm_kimi import (
     RequestOutput,
     SamplingParams,
 )
-from trtllm_kimi.bench.benchmark import Benchmark, Measurement, Options, Row, Table
+from trtllm_kimi.bench.benchmark import Benchmark, Findings, Measurement, Options, Row
 from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.bench.soak import Soak, exceeded, random_tokens, soak_failures
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, row_errors, solo_errors
@@ -38,31 +36,13 @@ _LONG_PROMPT = 262_144
 _MIB = 2**20
 
 
-@dataclass
-class _Trial:
-    """A measurement with conditions. One that fails them still reports its figures."""
-
-    name: str
-    title: str
-    run: Callable[[Options], tuple[list[Row], list[str]]]  # The rows, and the failures.
-    warm_up: Callable[[Options], object] | None = None
-
-    def check(self, options: Options) -> None:
-        if self.warm_up is not None:
-            self.warm_up(options)
-
-    def measure(self, options: Options) -> Table:
-        rows, failures = self.run(options)
-        return Table(self.name, self.title, rows, failures=failures)
-
-
 def benchmarks() -> list[Benchmark]:
     reuse = f"first token of a prompt of {_SHARED_PREFIX} shared tokens and {_SUFFIX} of its own"
     return [
         Measurement("prefix-reuse", reuse, _prefix_reuse, _reuse_llm),
-        _Trial("long-prompt", "one prompt, in steps of 8192 tokens", _long_prompt, _long_llm),
-        _Trial("soak", "random requests through a cache that is too small", _soak, _soak_llm),
-        _Trial("start-up", "LLM(...) in a new process, with default limits", _start_up),
+        Measurement("long-prompt", "one prompt, in steps of 8192 tokens", _long_prompt, _long_llm),
+        Measurement("soak", "random requests through a cache that is too small", _soak, _soak_llm),
+        Measurement("start-up", "LLM(...) in a new process, with default limits", _start_up),
     ]
 
 
@@ -127,7 +107,7 @@ def _long_llm(options: Options) -> LLM:
     return _llm(options, {}, max_batch_size=1, max_seq_len=_LONG_PROMPT + 64)
 
 
-def _long_prompt(options: Options) -> tuple[list[Row], list[str]]:
+def _long_prompt(options: Options) -> Findings:
     llm, rows, scratches = _long_llm(options), list[Row](), list[int]()
     for length in (_LONG_PROMPT // 10, _LONG_PROMPT):
         # The same last token, first as a decode step and then as the end of a context.
@@ -149,7 +129,7 @@ def _long_prompt(options: Options) -> tuple[list[Row], list[str]]:
                 ),
             }
         )
-    return rows, ["scratch grows with the prompt"] if scratches[1] > scratches[0] else []
+    return Findings(rows, ["scratch grows with the prompt"] if scratches[1] > scratches[0] else [])
 
 
 def _soak_llm(options: Options) -> LLM:
@@ -165,7 +145,7 @@ def _soak_llm(options: Options) -> LLM:
     )
 
 
-def _soak(options: Options) -> tuple[list[Row], list[str]]:
+def _soak(options: Options) -> Findings:
     gc.collect()  # A discarded model that went during the run would hide any growth.
     torch.cuda.reset_peak_memory_stats()
     llm = _soak_llm(options)
@@ -183,10 +163,10 @@ def _soak(options: Options) -> tuple[list[Row], list[str]]:
         failures.append("no step was replayed from a graph")
     figures |= growth
     figures["growth of reserved memory, MiB"] = (torch.cuda.memory_reserved() - reserved) / _MIB
-    return [{"figure": name, "value": value} for name, value in figures.items()], failures
+    return Findings([{"figure": name, "value": value} for name, value in figures.items()], failures)
 
 
-def _start_up(options: Options) -> tuple[list[Row], list[str]]:
+def _start_up(options: Options) -> Findings:
     """Files in the kernel cache prove that the cold start compiled and the warm one did not."""
     rows, files = list[Row](), list[set[Path]]()
     with tempfile.TemporaryDirectory() as kernels:
@@ -198,7 +178,7 @@ def _start_up(options: Options) -> tuple[list[Row], list[str]]:
     failures = [] if files[0] else ["the cold start stored no kernel, so it found them elsewhere"]
     if added := files[1] - files[0]:
         failures.append(f"the warm start compiled {len(added)} kernels")
-    return rows, failures
+    return Findings(rows, failures)
 
 
 def _start(model_dir: str, kernel_cache: str, device: torch.device) -> Row:
