@@ -105,7 +105,9 @@ def test_in_place_call_gives_the_same_bits(tuned_backend, op):
         again = valid_calls(tuned_backend.device, tuned_backend.dtype)[op]
         # Another view of the same memory, as slicing a projection twice gives.
         assert same_bits(op(**again | {"out": again[name][:]}), expected), name
-        assert op is gated_rms_norm or same_bits(again["state_pool"], call["state_pool"])
+        # Windows and records hold raw inputs, which must be taken before they are overwritten.
+        for key, x in tensors_of(call).items():
+            assert key in (name, "out") or same_bits(tensors_of(again)[key], x), (name, key)
 
 
 @pytest.mark.gpu
