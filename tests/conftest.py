@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.emulator import emulate_hopper
+from trtllm_kimi.log import warn_once
 from trtllm_kimi.ops.tiers import Tier, capability, force_tier
 
 HAS_GPU = torch.cuda.is_available()
@@ -34,6 +35,12 @@ def pytest_runtest_logfinish():
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_warning_given_yet():
+    """What a test logs must not depend on the tests that ran before it."""
+    warn_once.cache_clear()
 
 
 @dataclass(frozen=True)

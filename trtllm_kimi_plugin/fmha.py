@@ -9,10 +9,10 @@ import torch
 
 from trtllm_kimi.attention_backend.fmha.mla_inputs import view_quantized_query
 from trtllm_kimi.attention_backend.fmha.prims_ts import page_capacity_refusal
+from trtllm_kimi.log import warn_once
 from trtllm_kimi.ops.checks import check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi.ops.mla_decode import mla_decode
-from trtllm_kimi.ops.tiers import warn_once
 from trtllm_kimi_plugin import fmha_support, warmup
 from trtllm_kimi_plugin.host import (
     HostMismatchError,

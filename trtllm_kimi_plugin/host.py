@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-from trtllm_kimi.ops.tiers import warn_once
+from trtllm_kimi.log import warn_once
 from trtllm_kimi_plugin.settings import Settings, variable
 
 # Upstream moves its modules. Each is sought under the name on the left, then those on the right.

@@ -4,17 +4,15 @@ Registering a model is the only way into the host's MPI workers: they are sent t
 registered class's module, and import it.
 """
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from trtllm_kimi.log import logger
 from trtllm_kimi_plugin import fmha, kda, metadata
 from trtllm_kimi_plugin.host import HostMismatchError, find, leave_to_host, require_parameters
 from trtllm_kimi_plugin.settings import OPS, Settings
-
-logger = logging.getLogger("trtllm_kimi")
 
 _UTILS = "_torch.models.modeling_utils"
 _VISION = "_torch.models.modeling_kimi_k3_vl"

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.numerics import relative_error
 from trtllm_kimi import hf
-from trtllm_kimi.ops.tiers import Tier, record_tiers, warn_once
+from trtllm_kimi.ops.tiers import Tier, record_tiers
 
 transformers = pytest.importorskip("transformers")
 stock = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
@@ -134,7 +134,6 @@ def test_disable_undoes_enable_for_that_model_alone():
 def test_gradients_come_from_the_stock_layer_with_one_warning(caplog):
     model = small_model()
     hf.enable(model)
-    warn_once.cache_clear()
     for _ in range(2):
         model(PROMPTS, use_cache=False).logits.sum().backward()
     assert model.model.layers[0].self_attn.q_proj.weight.grad.any()
@@ -182,7 +181,6 @@ def test_what_our_kernels_would_ignore_runs_the_stock_layer(caplog, reason):
     expected = stepwise_logits(make_model(), PROMPTS, [8])
     model = make_model()  # Seeds dropout again.
     hf.enable(model)
-    warn_once.cache_clear()
     with record_tiers() as taken:
         assert relative_error(stepwise_logits(model, PROMPTS, [8]), expected) < 1e-4
     assert taken.keys() & OPS == OPS - left

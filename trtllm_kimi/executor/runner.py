@@ -11,9 +11,10 @@ from trtllm_kimi.attention_backend.metadata import AttentionMetadata
 from trtllm_kimi.executor.graphs import GenerationGraphs, graph_shapes
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.executor.step import Row, Step
+from trtllm_kimi.log import warn_once
 from trtllm_kimi.mamba import RecurrentRows, RecurrentStateCache
 from trtllm_kimi.model.decoder import KimiForCausalLM
-from trtllm_kimi.ops.tiers import Tier, record_tiers, warn_once
+from trtllm_kimi.ops.tiers import Tier, record_tiers
 
 
 class ModelRunner:

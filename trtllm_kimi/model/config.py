@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from trtllm_kimi.json_files import describe, read_object
+from trtllm_kimi.log import warn_once
 from trtllm_kimi.model.fields import CheckedFields
-from trtllm_kimi.ops.tiers import warn_once
 
 MODEL_TYPES = ("kimi_k3", "kimi_linear")
 MXFP4_FORMAT = "mxfp4-pack-quantized"

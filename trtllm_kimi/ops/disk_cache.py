@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from trtllm_kimi.ops.tiers import warn_once
+from trtllm_kimi.log import warn_once
 
 
 class Entry(NamedTuple):

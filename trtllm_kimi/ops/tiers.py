@@ -4,13 +4,12 @@ import contextlib
 import enum
 import functools
 import importlib
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-logger = logging.getLogger("trtllm_kimi")
+from trtllm_kimi.log import warn_once
 
 
 class Tier(enum.Enum):
@@ -96,12 +95,6 @@ def record_tiers() -> Iterator[dict[str, set[Tier]]]:
         yield _recorders[-1]
     finally:
         _recorders.pop()
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """Log a fallback the first time it happens. Keep token counts out of the message."""
-    logger.warning(message)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cross_compile import compile_in_subprocess
-from trtllm_kimi.ops import disk_cache, tiers
+from trtllm_kimi.ops import disk_cache
 
 # Launches do nothing here, but Triton compiles and caches as it does on a GPU.
 CROSS_COMPILED = """
@@ -54,11 +54,6 @@ from trtllm_kimi.ops.norm import gated_rms_norm
 x = torch.full((1, 1, 32), 3.0, device="cuda")
 print(gated_rms_norm(x, 0 * x, x[0, 0]).mean().item())
 """
-
-
-@pytest.fixture(autouse=True)
-def no_warning_given_yet():
-    tiers.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize("damage", [b"", b"co", b"coda", b"code and more"])

@@ -16,7 +16,6 @@ def hopper_machine(monkeypatch):
     monkeypatch.setattr(tiers, "capability", lambda device: (9, 0) if device == GPU else (0, 0))
     monkeypatch.setattr(tiers, "_load_compiler", lambda tier: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    tiers.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from tests import host_double
-from trtllm_kimi.ops.tiers import warn_once
 
 SETTINGS = ("KDA_PREFILL", "KDA_DECODE", "MLA_DECODE", "SELF_CHECK", "STRICT")
 
@@ -15,7 +14,6 @@ SETTINGS = ("KDA_PREFILL", "KDA_DECODE", "MLA_DECODE", "SELF_CHECK", "STRICT")
 def host(request):
     """Parametrize it indirectly with a `Revision`. All three ops are selected, as on Hopper."""
     revision = getattr(request, "param", host_double.NEWER)
-    warn_once.cache_clear()
     with mock.patch.dict(os.environ), host_double.installed(revision):
         for name in ("TLLM_FMHA_LIBS", *(f"TRTLLM_KIMI_{setting}" for setting in SETTINGS)):
             os.environ.pop(name, None)

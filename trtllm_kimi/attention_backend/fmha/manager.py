@@ -14,7 +14,7 @@ from trtllm_kimi.attention_backend.fmha.interface import (
 )
 from trtllm_kimi.attention_backend.fmha.prims_ts import PrimsTSFmha
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.tiers import warn_once
+from trtllm_kimi.log import warn_once
 
 
 class _SelectionKey(NamedTuple):

@@ -22,7 +22,7 @@ from trtllm_kimi.attention_backend import (
 from trtllm_kimi.attention_backend.fmha.fallback import FallbackFmha
 from trtllm_kimi.attention_backend.fmha.mla_inputs import view_quantized_query
 from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.tiers import Tier, warn_once
+from trtllm_kimi.ops.tiers import Tier
 
 CPU = Backend(Tier.REFERENCE, torch.device("cpu"), torch.bfloat16)
 BMM1, BMM2 = 0.025, 1.75
@@ -131,7 +131,6 @@ def test_page_capacity_fallback(heads, capacity, fp8, library):
 
 
 def test_fallback_is_logged_once_with_its_reason(caplog):
-    warn_once.cache_clear()
     step = Step(CPU, capacity=64)
     step.run(0), step.run(1)
     (message,) = caplog.messages

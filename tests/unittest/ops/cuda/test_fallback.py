@@ -15,7 +15,6 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 
 def forget_kernels():
-    tiers.warn_once.cache_clear()
     for name in [name for name in sys.modules if name.endswith(".hopper.launch")]:
         for function in vars(sys.modules[name]).values():
             if hasattr(function, "cache_clear") and function.__module__ == name:
