@@ -24,4 +24,4 @@ class CheckedFields(BaseModel):
     @classmethod
     def _is_flag(cls, name: str) -> bool:
         kind = cls.model_fields[name].annotation
-        return kind is bool or any(isinstance(choice, bool) for choice in get_args(kind))
+        return any(each is bool or isinstance(each, bool) for each in (kind, *get_args(kind)))

@@ -6,6 +6,7 @@ import pytest
 
 from trtllm_kimi import LLM
 from trtllm_kimi.model.config import read_config
+from trtllm_kimi.model.fields import CheckedFields
 
 
 def rewrite(folder, outer=None, **text):
@@ -67,6 +68,13 @@ def test_a_damaged_file_is_refused(tmp_path, contents, message):
     (tmp_path / "config.json").write_bytes(contents)
     with pytest.raises(ValueError, match=message):
         read_config(tmp_path)
+
+
+def test_an_optional_flag_takes_a_truth_value():
+    class Section(CheckedFields):
+        flag: bool | None = None
+
+    assert Section(flag=True).flag is True
 
 
 def test_an_end_id_outside_the_vocabulary_gets_a_warning(model_copy, caplog):
