@@ -24,7 +24,7 @@ READ = {
     causal_conv_decode: ("x", "conv_pool"),
     gated_rms_norm: ("x", "gate"),
     mla_context: ("q", "kv_cache"),
-    mla_decode: ("q", "kv_cache"),
+    mla_decode: ("q", "kv_cache", "workspace"),
 }
 IN_PLACE = {
     kda_prefill: ("q", "k", "v", "g"),

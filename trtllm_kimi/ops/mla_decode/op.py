@@ -53,13 +53,13 @@ def mla_decode(
     bmm1 = _split_scale("bmm1_scale", bmm1_scale, device)
     bmm2 = _split_scale("bmm2_scale", bmm2_scale, device)
     out_dtypes = FLOAT_DTYPES if q.dtype == FP8 else (q.dtype,)
+    if workspace is not None:
+        check_tensor("workspace", workspace, ("bytes",), (torch.uint8,), device, dense_from=0)
     if out is None:
         out = torch.empty(out_shape, dtype=out_dtypes[0], device=device)
     else:
         check_tensor("out", out, out_shape, out_dtypes, device, dense_from=0)
-        check_apart(out, ("q", "kv_cache"), (q, kv_cache))
-    if workspace is not None:
-        check_tensor("workspace", workspace, ("bytes",), (torch.uint8,), device, dense_from=0)
+        check_apart(out, ("q", "kv_cache", "workspace"), (q, kv_cache, workspace))
     if out.numel():
         _mla_decode(q, kv_cache, block_table, seq_lens, *bmm1, *bmm2, out, workspace)
     return out
