@@ -16,9 +16,9 @@ def local_count(what: str, total: int, tp_size: int, tp_rank: int) -> int:
 
 def check_weight(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
     """Refuse a checkpoint tensor that is misshapen, or quantized and so meaningless alone."""
+    check_unquantized(name, tensor)  # First: it explains the shape of a padded FP8 block.
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    check_unquantized(name, tensor)
 
 
 def check_unquantized(name: str, tensor: torch.Tensor) -> None:

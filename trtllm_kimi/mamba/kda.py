@@ -7,7 +7,7 @@ import torch
 from trtllm_kimi.mamba.cache import StateShape
 from trtllm_kimi.mamba.mixer import DeltaRuleMixer, Projected
 from trtllm_kimi.mamba.projections import KdaProjections, ProjectionConfig
-from trtllm_kimi.sharding import load_shard, local_count
+from trtllm_kimi.sharding import check_unquantized, load_shard, local_count
 
 _CONVOLUTIONS = ("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight")
 
@@ -93,6 +93,7 @@ class KdaMixer(DeltaRuleMixer):
 
 def _per_head(A_log: torch.Tensor, heads: int) -> torch.Tensor:
     """Return `[H]` from Kimi Linear's `[1, 1, H, 1]`, or from K3's H values followed by zeros."""
+    check_unquantized("A_log", A_log)  # Before its padding is read.
     if A_log.shape == (1, 1, heads, 1):
         return A_log.flatten()
     if A_log.dim() != 1 or len(A_log) < heads:

@@ -13,7 +13,7 @@ from trtllm_kimi.model.config import ModelConfig
 from trtllm_kimi.model.experts import RoutedExperts
 from trtllm_kimi.model.feed_forward import GatedMlp, SparseMoe
 from trtllm_kimi.model.layers import Linear, empty_parameter
-from trtllm_kimi.sharding import check_unquantized, check_weight
+from trtllm_kimi.sharding import check_weight
 
 WeightLoader = Callable[[torch.Tensor], None]
 
@@ -174,7 +174,7 @@ def _norm(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> nn.R
 
 def _weight_loaders(module: nn.Module, prefix: str) -> dict[str, WeightLoader]:
     if isinstance(module, KdaMixer | MLA):
-        load = functools.partial(_load_attention, module)
+        load = module.load_weight
         return {prefix + name: functools.partial(load, name) for name in module.weight_names()}
     if isinstance(module, RoutedExperts):
         targets = module.checkpoint_tensors()
@@ -186,11 +186,6 @@ def _weight_loaders(module: nn.Module, prefix: str) -> dict[str, WeightLoader]:
     for name, child in module.named_children():
         loaders |= _weight_loaders(child, f"{prefix}{name}.")
     return loaders
-
-
-def _load_attention(module: KdaMixer | MLA, name: str, tensor: torch.Tensor) -> None:
-    check_unquantized(name, tensor)  # First: it explains the shape of a padded FP8 block.
-    module.load_weight(name, tensor)
 
 
 def _copy(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
