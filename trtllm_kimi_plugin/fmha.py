@@ -9,18 +9,14 @@ import torch
 
 from trtllm_kimi.attention_backend.fmha.mla_inputs import view_quantized_query
 from trtllm_kimi.attention_backend.fmha.prims_ts import page_capacity_refusal
+from trtllm_kimi.hosts import warmup
+from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes, require_parameters
 from trtllm_kimi.log import warn_once
 from trtllm_kimi.ops.checks import check_tensor
 from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi.ops.mla_decode import mla_decode
-from trtllm_kimi_plugin import fmha_support, warmup
-from trtllm_kimi_plugin.host import (
-    HostMismatchError,
-    find,
-    leave_to_host,
-    require_attributes,
-    require_parameters,
-)
+from trtllm_kimi_plugin import fmha_support
+from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 
 _NAME = "trtllm_kimi"
 _LIBRARIES_VARIABLE = "TLLM_FMHA_LIBS"
@@ -58,7 +54,7 @@ class MlaDecode:
             reason = reason or self._refusal(q, metadata, forward_args)
         except (AttributeError, TypeError, ValueError) as mismatch:
             # Instance attributes, buffers and a native signature can be checked no sooner.
-            leave_to_host("mla_decode", mismatch)
+            TENSORRT_LLM.leave("mla_decode", mismatch)
             return False
         if reason is not None:
             warn_once(f"trtllm_kimi: leaving MLA decode calls to TensorRT-LLM: {reason}")
@@ -81,7 +77,7 @@ class MlaDecode:
         kv_cache, block_table, seq_lens = self._pages(q, metadata)
         query, bmm1_scale, bmm2_scale = self._query_and_scales(q, forward_args)
         if not self._is_warm:
-            self._is_warm = warmup.warm_mla(query, kv_cache)
+            self._is_warm = warmup.warm_mla(TENSORRT_LLM, query, kv_cache)
         out = forward_args.output.view(len(q), -1, LATENT_DIM)
         scales = {"bmm1_scale": bmm1_scale, "bmm2_scale": bmm2_scale}
         mla_decode(query, kv_cache, block_table, seq_lens, **scales, out=out)

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from trtllm_kimi.hosts import warmup
+from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes, require_parameters
 from trtllm_kimi.ops.checks import is_dense_from
 from trtllm_kimi.ops.conv import causal_conv_decode
 from trtllm_kimi.ops.kda_common import STATE_DTYPES
 from trtllm_kimi.ops.kda_decode import kda_decode
 from trtllm_kimi.ops.kda_prefill import kda_prefill
-from trtllm_kimi_plugin import warmup
-from trtllm_kimi_plugin.host import HostMismatchError, find, require_attributes, require_parameters
+from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 from trtllm_kimi_plugin.metadata import plan_for
 
 _PACKAGE = "_torch.modules.kimi_kda"
@@ -91,10 +92,11 @@ class Prefill:
             # Some revisions pass q and k raw and some normalised. A second norm changes only a
             # vector that was so short, under 0.01, that the first one's epsilon kept it below 1.
             "use_qk_l2norm_in_kernel": True,
+            "plan": plan_for(cu_seqlens, q.shape[1]),
         }
         if not self._prefill_is_warm:
-            self._prefill_is_warm = warmup.warm_prefill(inputs, arguments)
-        out = kda_prefill(*inputs, **arguments, plan=plan_for(cu_seqlens, q.shape[1]))
+            self._prefill_is_warm = warmup.warm_prefill(TENSORRT_LLM, inputs, arguments)
+        out = kda_prefill(*inputs, **arguments)
         return out[None], final_state
 
 
@@ -128,7 +130,7 @@ class Decode:
         else:
             q, k, v = _convolve((q, k, v), _packed(weights), windows, slots if update else None)
         if not self._decode_is_warm:
-            self._decode_is_warm = warmup.warm_decode((q, k, v, g, beta), arguments)
+            self._decode_is_warm = warmup.warm_decode(TENSORRT_LLM, (q, k, v, g, beta), arguments)
         out = None if call["out"] is None else call["out"][:, 0]
         return kda_decode(q, k, v, g, beta, **arguments, out=out)[:, None]
 

@@ -7,12 +7,11 @@ registered class's module, and import it.
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from trtllm_kimi.log import logger
+from trtllm_kimi.hosts.activation import OURS, Activation, current_device
+from trtllm_kimi.hosts.interface import HostMismatchError, require_parameters
+from trtllm_kimi.hosts.settings import Settings
 from trtllm_kimi_plugin import fmha, kda, metadata
-from trtllm_kimi_plugin.host import HostMismatchError, find, leave_to_host, require_parameters
-from trtllm_kimi_plugin.settings import OPS, Settings
+from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 
 _UTILS = "_torch.models.modeling_utils"
 _VISION = "_torch.models.modeling_kimi_k3_vl"
@@ -24,7 +23,6 @@ _OP_CHECKS = {
     "kda_decode": kda.check_decode,
     "mla_decode": fmha.check,
 }
-_OURS = "trtllm_kimi"
 
 
 def register() -> None:
@@ -33,7 +31,7 @@ def register() -> None:
         try:
             base, *registrations = _find_architecture(architecture)
         except HostMismatchError as mismatch:
-            leave_to_host(architecture, mismatch)
+            TENSORRT_LLM.leave(architecture, mismatch)
             continue
         globals()[architecture] = model = _subclass(base)  # Where pickle looks for it.
         for registration in registrations:
@@ -42,11 +40,11 @@ def register() -> None:
 
 def report() -> list[tuple[str, str]]:
     """Say what building a model here would activate, without building one."""
-    settings, device = Settings.from_environment(), _current_device()
+    settings, device = Settings.from_environment(), current_device()
     verdicts = {name: _mismatch(_find_architecture, name) or "registered" for name in _HOMES}
-    for op in OPS:
+    for op in _OP_CHECKS:
         mismatch, refusal = _mismatch(_OP_CHECKS[op]), settings.refusal(op, device)
-        verdicts[op] = mismatch or (f"host (interface matches; {refusal})" if refusal else _OURS)
+        verdicts[op] = mismatch or (f"host (interface matches; {refusal})" if refusal else OURS)
     verdicts["step plan"] = _mismatch(metadata.metadata_class) or "interface matches"
     return [(f"TensorRT-LLM {part}", verdict) for part, verdict in verdicts.items()]
 
@@ -87,7 +85,7 @@ def _find_architecture(architecture: str) -> tuple[Any, ...]:
 def _subclass(base: Any) -> type:
     class Model(base):
         def __init__(self, model_config: Any, *args: Any, **kwargs: Any) -> None:
-            activation = _Activation()
+            activation = Activation(TENSORRT_LLM)
             # Each attention layer lists its FMHA libraries as it is built.
             if not activation.attempt("mla_decode", fmha.enable):
                 fmha.withdraw()
@@ -100,33 +98,3 @@ def _subclass(base: Any) -> type:
 
     Model.__name__ = Model.__qualname__ = base.__name__
     return Model
-
-
-class _Activation:
-    """Installs the parts that the settings select, and remembers who serves each."""
-
-    def __init__(self) -> None:
-        self._settings, self._device = Settings.from_environment(), _current_device()
-        self._servers: dict[str, str] = {}
-
-    def attempt(self, part: str, install: Callable[[], None]) -> bool:
-        reason = self._settings.refusal(part, self._device) if part in OPS else None
-        if reason is None:
-            try:
-                install()
-            except HostMismatchError as mismatch:
-                leave_to_host(part, mismatch)
-                reason = "interface mismatch"
-        self._servers[part] = _OURS if reason is None else f"host ({reason})"
-        return reason is None
-
-    def log(self, rank: object) -> None:
-        servers = ", ".join(f"{part}: {server}" for part, server in sorted(self._servers.items()))
-        # At warning level, the lowest that a worker with no logging set up prints.
-        logger.warning("trtllm_kimi plugin, rank %s: %s", rank, servers)
-
-
-def _current_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")

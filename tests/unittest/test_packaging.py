@@ -65,7 +65,7 @@ def test_the_fla_example_runs(capsys):
 def test_the_serve_example_sets_variables_that_the_plugin_reads():
     config = yaml.safe_load((ROOT / "examples" / "k3-serve.yml").read_text())
     with host_double.installed(), mock.patch.dict(os.environ, config["env_overrides"]):
-        from trtllm_kimi_plugin.settings import OPS, Settings
+        from trtllm_kimi.hosts.settings import OPS, Settings
 
         settings = Settings.from_environment()
-    assert [getattr(settings, op) for op in OPS] == ["on"] * len(config["env_overrides"])
+    assert [getattr(settings, op) for op in OPS].count("on") == len(config["env_overrides"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests import host_double
 
-SETTINGS = ("KDA_PREFILL", "KDA_DECODE", "MLA_DECODE", "SELF_CHECK", "STRICT")
+SETTINGS = ("KDA_PREFILL", "KDA_DECODE", "MLA_DECODE", "EXPERTS", "SELF_CHECK", "STRICT")
 
 
 @pytest.fixture(autouse=True)

@@ -100,7 +100,7 @@ def test_the_ray_extension_class_is_empty_and_its_import_activates():
 def test_ours_is_the_default_on_hopper_alone(monkeypatch, capability, selected, expected):
     for op in ("KDA_PREFILL", "KDA_DECODE", "MLA_DECODE"):
         os.environ[f"TRTLLM_KIMI_{op}"] = selected.get(op, "")
-    settings = importlib.import_module("trtllm_kimi_plugin.settings")
+    settings = importlib.import_module("trtllm_kimi.hosts.settings")
     monkeypatch.setattr(settings, "capability", lambda device: capability)
     assert activate() == expected
 

@@ -20,7 +20,9 @@ ON_GPU = Config(
 
 @pytest.fixture
 def small_cases(monkeypatch):
-    warmup = importlib.import_module("trtllm_kimi_plugin.warmup")
+    importlib.import_module("trtllm_kimi_plugin")
+    warmup = importlib.import_module("trtllm_kimi.hosts.warmup")
+    monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(warmup, "PREFILL_LENGTHS", ((3, 2),))
     monkeypatch.setattr(warmup, "DECODE_BATCHES", (2,))
     monkeypatch.setattr(warmup, "MLA_BATCHES_AND_PAGES", ((2, 1),))
@@ -60,9 +62,10 @@ def test_the_check_runs_once_for_all_layers_and_leaves_no_trace(small_cases, mon
 
 @pytest.mark.parametrize(("capability", "checks"), [((9, 0), False), ((10, 0), True)])
 def test_by_default_only_gpus_that_we_have_not_run_are_checked(monkeypatch, capability, checks):
-    settings = importlib.import_module("trtllm_kimi_plugin.settings")
+    settings = importlib.import_module("trtllm_kimi.hosts.settings")
     monkeypatch.setattr(settings, "capability", lambda device: capability)
-    assert settings.Settings().checks_kernels(torch.device("cuda")) == checks
+    host = importlib.import_module("trtllm_kimi_plugin.host").TENSORRT_LLM
+    assert host.checks_kernels(torch.device("cuda")) == checks
 
 
 @pytest.mark.gpu

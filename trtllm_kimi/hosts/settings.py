@@ -1,4 +1,4 @@
-"""The plugin's `TRTLLM_KIMI_*` variables, which the host passes on to its workers."""
+"""The plugins' `TRTLLM_KIMI_*` variables, which a host passes on to its workers."""
 
 import os
 from typing import Literal
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from trtllm_kimi.ops.tiers import capability
 
 Switch = Literal["auto", "on", "off"]
-OPS = ("kda_prefill", "kda_decode", "mla_decode")
+OPS = ("kda_prefill", "kda_decode", "kda_verify", "mla_decode", "experts")
 
 
 def variable(setting: str) -> str:
@@ -29,10 +29,10 @@ class Settings(BaseModel):
 
     kda_prefill: Switch = Field("auto", description="Use our KDA prefill.")
     kda_decode: Switch = Field("auto", description="Use our fused KDA decode.")
+    kda_verify: Switch = Field("auto", description="Use our KDA verify, in vLLM.")
     mla_decode: Switch = Field("auto", description="Use our MLA decode.")
-    self_check: Switch = Field(
-        "auto", description="Compare each op with its reference in warm-up; auto skips Hopper."
-    )
+    experts: Switch = Field("auto", description="Use our MXFP4 routed experts.")
+    self_check: Switch = Field("auto", description="Compare each op with its reference in warm-up.")
     strict: bool = Field(False, description="Raise where the host's interface does not match.")
 
     @classmethod
@@ -54,9 +54,3 @@ class Settings(BaseModel):
         if choice == "auto" and not is_proven(device):
             return f"ours is measured on Hopper only; {variable(op)}=on selects it"
         return None
-
-    def checks_kernels(self, device: torch.device) -> bool:
-        """Tell whether warm-up compares the ops with their references on this device."""
-        if self.self_check == "auto":
-            return device.type == "cuda" and not is_proven(device)
-        return self.self_check == "on"
