@@ -20,19 +20,19 @@ l0_b200:
   - unittest/mamba/test_metadata.py
   - unittest/mamba/test_recurrent_state_cache.py
   # KDA and GDN: prefill, decode, verify against repeated decode, and rollback over rounds
-  - unittest/ops/kda_prefill
-  - unittest/ops/test_conv.py
-  - unittest/ops/test_norm.py
-  - unittest/ops/test_kda_decode.py
-  - unittest/ops/test_kda_verify.py
-  - unittest/ops/test_generation_known_faults.py
-  - unittest/ops/test_generation_at_scale.py
+  - unittest/ops/delta_rule/prefill
+  - unittest/ops/delta_rule/conv/test_conv.py
+  - unittest/ops/delta_rule/norm/test_norm.py
+  - unittest/ops/delta_rule/step/test_decode.py
+  - unittest/ops/delta_rule/step/test_verify.py
+  - unittest/ops/delta_rule/step/test_known_faults.py
+  - unittest/ops/delta_rule/step/test_at_scale.py
   - unittest/mamba/test_kda_mixer.py
   - unittest/mamba/test_gdn_mixer.py
   # MLA and the FMHA adapter
-  - unittest/ops/mla_append
-  - unittest/ops/mla_context
-  - unittest/ops/mla_decode
+  - unittest/ops/mla/append
+  - unittest/ops/mla/context
+  - unittest/ops/mla/decode
   - unittest/attention_backend
   # The plugin, in the test double and in the real host
   - unittest/plugin

@@ -11,7 +11,7 @@ import torch
 
 from tests.emulator import emulate_hopper
 from trtllm_kimi.log import warn_once
-from trtllm_kimi.ops.tiers import Tier, capability, force_tier
+from trtllm_kimi.ops.runtime.tiers import Tier, capability, force_tier
 
 HAS_GPU = torch.cuda.is_available()
 SHARED = Path(os.environ.get("TRTLLM_KIMI_TEST_DATA", Path(__file__).parents[2] / "shared"))

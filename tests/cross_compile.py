@@ -109,7 +109,7 @@ def _install_driver(target, on_compiled):
 
 def _describe_cpu_as(target):
     """Answer the launchers' questions about the device, wherever they were imported to."""
-    from trtllm_kimi.ops import tiers
+    from trtllm_kimi.ops.runtime import tiers
 
     answers = {
         "capability": lambda device: target.capability,
@@ -170,7 +170,7 @@ def _parse_arguments():
 def main():
     args = _parse_arguments()
     os.environ.pop("TRITON_INTERPRET", None)
-    from trtllm_kimi.ops.tiers import Tier, force_tier
+    from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
     reports = []
 

@@ -11,12 +11,11 @@ import torch.nn.functional as F
 
 from tests.layouts import spaced
 from tests.numerics import raw_gate, relative_error
-from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
-from trtllm_kimi.ops.norm import gated_rms_norm
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
-from trtllm_kimi.ops.tiers import Tier
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 # One rounding of the output to the activation dtype; float32 sums elsewhere.
 OUTPUT_LIMIT = {torch.float32: 1e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}

@@ -5,17 +5,16 @@ For `tests.cross_compile`: the tensors hold nothing, and the results are not rea
 
 import torch
 
-from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
 from trtllm_kimi.ops.fp8_linear import quantize_rows
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_prefill import kda_prefill
-from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit, kda_verify
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.mla_append import mla_append
-from trtllm_kimi.ops.mla_context import mla_context
-from trtllm_kimi.ops.mla_decode import mla_decode
-from trtllm_kimi.ops.norm import gated_rms_norm
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.mla.append import mla_append
+from trtllm_kimi.ops.mla.context import mla_context
+from trtllm_kimi.ops.mla.decode import mla_decode
+from trtllm_kimi.ops.mla.latent import FP8
 
 HEADS, SIZE, ROWS, SLOTS = 12, 128, 2, 8
 CHANNELS = 3 * HEADS * SIZE

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from trtllm_kimi.ops import mla_decode
-from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROW_DIM
-from trtllm_kimi.ops.mla_context import mla_context
-from trtllm_kimi.ops.mla_decode.reference import mla_decode_reference
+from trtllm_kimi.ops.mla.context import mla_context
+from trtllm_kimi.ops.mla.decode.reference import mla_decode_reference
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROW_DIM
 
 SOFTMAX_SCALE = 192**-0.5
 # Relative error against float64 on the same inputs, by output dtype. Rounding to bf16 alone gives

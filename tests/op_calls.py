@@ -10,14 +10,14 @@ from trtllm_kimi.ops import (
     kda_verify,
     mla_decode,
 )
-from trtllm_kimi.ops.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
 from trtllm_kimi.ops.fp8_linear import fp8_linear, quantize_rows
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.mla_append import mla_append
-from trtllm_kimi.ops.mla_context import mla_context
-from trtllm_kimi.ops.mla_decode.call import workspace_size
-from trtllm_kimi.ops.norm import gated_rms_norm
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.mla.append import mla_append
+from trtllm_kimi.ops.mla.context import mla_context
+from trtllm_kimi.ops.mla.decode.call import workspace_size
+from trtllm_kimi.ops.mla.latent import FP8
 
 HEADS, SLOTS = 2, 5
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.numerics import raw_gate, relative_error, same_bits
-from trtllm_kimi.ops.kda_prefill import kda_prefill
-from trtllm_kimi.ops.kda_prefill.hopper import launch
-from trtllm_kimi.ops.kda_prefill.hopper.schedule import Cut
-from trtllm_kimi.ops.tiers import Tier, force_tier
+from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.prefill.hopper import launch
+from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import Cut
+from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from trtllm_kimi.ops.checks import INDEX_DTYPES, check_tensor, is_dense_from
-from trtllm_kimi.ops.kda_common import ACTIVATION_DTYPES
-from trtllm_kimi.ops.kda_decode.op import kda_decode
-from trtllm_kimi.ops.kda_prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.inputs import ACTIVATION_DTYPES
+from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.step.op import kda_decode
+from trtllm_kimi.ops.runtime.checks import INDEX_DTYPES, check_tensor, is_dense_from
 
 __all__ = ["chunk_kda", "fused_recurrent_kda"]
 

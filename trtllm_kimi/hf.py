@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from trtllm_kimi.log import warn_once
-from trtllm_kimi.ops.checks import FLOAT_DTYPES
-from trtllm_kimi.ops.conv import causal_conv_prefill
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
-from trtllm_kimi.ops.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
-from trtllm_kimi.ops.mla_decode import mla_decode
-from trtllm_kimi.ops.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
+from trtllm_kimi.ops.delta_rule.step import kda_decode
+from trtllm_kimi.ops.mla.decode import mla_decode
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES
 
 __all__ = ["disable", "enable"]
 

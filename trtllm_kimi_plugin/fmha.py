@@ -12,9 +12,9 @@ from trtllm_kimi.attention_backend.fmha.prims_ts import page_capacity_refusal
 from trtllm_kimi.hosts import warmup
 from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes, require_parameters
 from trtllm_kimi.log import warn_once
-from trtllm_kimi.ops.checks import check_tensor
-from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
-from trtllm_kimi.ops.mla_decode import mla_decode
+from trtllm_kimi.ops.mla.decode import mla_decode
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.checks import check_tensor
 from trtllm_kimi_plugin import fmha_support
 from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 

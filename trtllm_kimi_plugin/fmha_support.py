@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trtllm_kimi.ops.latent import LATENT_DIM, PAGE_SIZES, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, PAGE_SIZES, ROPE_DIM, ROW_DIM
 from trtllm_kimi_plugin.host import find
 
 _MAX_HEADS = 128

@@ -7,11 +7,11 @@ import torch
 
 from trtllm_kimi.hosts import warmup
 from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes, require_parameters
-from trtllm_kimi.ops.checks import is_dense_from
-from trtllm_kimi.ops.conv import causal_conv_decode
-from trtllm_kimi.ops.kda_common import STATE_DTYPES
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode
+from trtllm_kimi.ops.delta_rule.inputs import STATE_DTYPES
+from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.step import kda_decode
+from trtllm_kimi.ops.runtime.checks import is_dense_from
 from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 from trtllm_kimi_plugin.metadata import plan_for
 

@@ -8,7 +8,7 @@ import torch
 
 from trtllm_kimi.hosts.interface import HostMismatchError, require_parameters
 from trtllm_kimi.hosts.warmup import is_recording
-from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan
+from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan
 from trtllm_kimi_plugin.host import find
 
 # The host hands its dispatch `cu_seqlens` but not the metadata, so the step is looked up here.

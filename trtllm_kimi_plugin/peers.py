@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trtllm_kimi.hosts.interface import HostMismatchError
-from trtllm_kimi.ops.latent import LATENT_DIM, ROPE_DIM
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM
 from trtllm_kimi_plugin.host import find
 
 _KDA = "_torch.modules.kimi_kda._kda_kernels"

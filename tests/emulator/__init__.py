@@ -19,8 +19,8 @@ from unittest import mock
 
 import pytest
 
-from trtllm_kimi.ops import tiers
-from trtllm_kimi.ops.cuda import compiler, driver, kernel
+from trtllm_kimi.ops.runtime import tiers
+from trtllm_kimi.ops.runtime.cuda import compiler, driver, kernel
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _FLAGS = [
@@ -90,7 +90,7 @@ def _build(variant):
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
-        folders = (INCLUDE_DIR, compiler.INCLUDE_DIR, variant.source.parent)
+        folders = (INCLUDE_DIR, *compiler.INCLUDE_DIRS, variant.source.parent)
         command = ["g++", *flags, *(f"-I{folder}" for folder in folders), "-o", draft]
         command += ["-include", "builtins.h", "-include", variant.source, INCLUDE_DIR / "entry.cpp"]
         result = subprocess.run(command, capture_output=True, text=True)

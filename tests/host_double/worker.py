@@ -6,7 +6,7 @@ from tests import host_double
 from tests.host_double.attention import FallbackFmha
 from tests.host_double.engine import Config, Engine
 from tests.host_double.kda import KimiK3MambaMetadata
-from trtllm_kimi.ops.tiers import record_tiers
+from trtllm_kimi.ops.runtime.tiers import record_tiers
 
 
 def active_parts(model):

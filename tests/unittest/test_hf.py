@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.numerics import relative_error
 from trtllm_kimi import hf
-from trtllm_kimi.ops.tiers import Tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
 transformers = pytest.importorskip("transformers")
 stock = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")

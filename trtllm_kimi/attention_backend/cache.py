@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from trtllm_kimi.free_list import FreeList
-from trtllm_kimi.ops.latent import CACHE_DTYPES, PAGE_SIZES, ROW_DIM
+from trtllm_kimi.ops.mla.latent import CACHE_DTYPES, PAGE_SIZES, ROW_DIM
 
 if TYPE_CHECKING:
     from trtllm_kimi.mamba.cache import MambaLayerCache, RecurrentStateCache

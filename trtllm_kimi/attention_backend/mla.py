@@ -15,9 +15,9 @@ from trtllm_kimi.attention_backend.fmha.interface import (
 )
 from trtllm_kimi.attention_backend.fmha.manager import FmhaManager
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.checks import check_tensor
-from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
-from trtllm_kimi.ops.mla_append import mla_append
+from trtllm_kimi.ops.mla.append import mla_append
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.checks import check_tensor
 from trtllm_kimi.sharding import load_shard, local_count
 
 

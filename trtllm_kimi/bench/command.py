@@ -4,7 +4,6 @@ import argparse
 import importlib
 import importlib.util
 import logging
-import pkgutil
 import re
 import sys
 from collections.abc import Sequence
@@ -12,12 +11,24 @@ from pathlib import Path
 
 import torch
 
-from trtllm_kimi.bench import suites
 from trtllm_kimi.bench.benchmark import Benchmark, Options
 from trtllm_kimi.bench.report import Report, describe_machine
 
 logger = logging.getLogger("trtllm_kimi.bench")
 
+# Each module of this package has `benchmarks() -> list[Benchmark]`, and is imported on demand.
+SUITES = {
+    "gdn": "delta_rule.prefill.gdn",
+    "kda-decode": "delta_rule.step.suite",
+    "kda-passes": "delta_rule.prefill.passes",
+    "kda-prefill": "delta_rule.prefill.suite",
+    "kda-projections": "layers.projections",
+    "mla-decode": "mla.decode.suite",
+    "serving": "executor.serving",
+    "tensorrt-llm": "hosts.tensorrt_llm",
+    "transformers": "hosts.transformers",
+    "whole-step": "layers.whole_step",
+}
 DEFAULT_SUITES = ("kda-prefill", "mla-decode")
 
 
@@ -28,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SUITE[/TABLE]",
         default=DEFAULT_SUITES,
-        help=f"suites are {', '.join(suite_names())} (default: {' '.join(DEFAULT_SUITES)})",
+        help=f"suites are {', '.join(SUITES)} (default: {' '.join(DEFAULT_SUITES)})",
     )
     for option in ("cases", "contenders"):
         parser.add_argument(
@@ -67,19 +78,14 @@ def run(args: argparse.Namespace) -> int:
     return int(any(table.failures for table in report.tables))
 
 
-def suite_names() -> list[str]:
-    """Return the suites, without importing them."""
-    return [module.name.replace("_", "-") for module in pkgutil.iter_modules(suites.__path__)]
-
-
 def load_benchmarks(names: Sequence[str]) -> dict[str, Benchmark]:
     """Return the benchmarks that `SUITE` or `SUITE/TABLE` names select, by their full names."""
     selected: dict[str, Benchmark] = {}
     for name in names:
         suite, _, table = name.partition("/")
-        if suite not in suite_names():
-            raise ValueError(f"no suite {suite!r}: choose from {', '.join(suite_names())}")
-        module = importlib.import_module(f"{suites.__name__}.{suite.replace('-', '_')}")
+        if suite not in SUITES:
+            raise ValueError(f"no suite {suite!r}: choose from {', '.join(SUITES)}")
+        module = importlib.import_module(f"trtllm_kimi.bench.{SUITES[suite]}")
         found = {benchmark.name: benchmark for benchmark in module.benchmarks()}
         if table and table not in found:
             raise ValueError(f"no table {table!r} in {suite}: choose from {', '.join(found)}")

@@ -13,7 +13,7 @@ import torch
 from trtllm_kimi.bench import timing
 from trtllm_kimi.bench.benchmark import Options, Table
 from trtllm_kimi.bench.results import Metric, Result, tabulate_results
-from trtllm_kimi.ops.tiers import Tier, force_tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, force_tier, record_tiers
 
 logger = logging.getLogger(__name__)
 

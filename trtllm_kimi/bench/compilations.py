@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from trtllm_kimi.ops.cuda import kernel
+from trtllm_kimi.ops.runtime.cuda import kernel
 
 
 @contextlib.contextmanager

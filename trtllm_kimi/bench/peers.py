@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from trtllm_kimi.ops.tiers import capability
+from trtllm_kimi.ops.runtime.tiers import capability
 
 
 def fla(module: str) -> ModuleType:

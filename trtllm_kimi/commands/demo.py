@@ -16,7 +16,7 @@ from trtllm_kimi.commands.tables import print_rows, tier_rows
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, solo_errors
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint
-from trtllm_kimi.ops.tiers import Tier, force_tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, force_tier, record_tiers
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams
 from trtllm_kimi.commands.tables import print_rows, tier_rows
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint
-from trtllm_kimi.ops.tiers import record_tiers
+from trtllm_kimi.ops.runtime.tiers import record_tiers
 from trtllm_kimi.plugin_info import plugin_report
 
 _PACKAGES = ("trtllm-kimi", "torch", "triton", "cuda-bindings", "transformers", "tensorrt-llm")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from trtllm_kimi.ops.tiers import Tier
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 
 def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:

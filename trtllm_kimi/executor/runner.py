@@ -14,7 +14,7 @@ from trtllm_kimi.executor.step import Row, Step
 from trtllm_kimi.log import warn_once
 from trtllm_kimi.mamba import RecurrentRows, RecurrentStateCache
 from trtllm_kimi.model.decoder import KimiForCausalLM
-from trtllm_kimi.ops.tiers import Tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
 
 class ModelRunner:

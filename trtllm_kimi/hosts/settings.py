@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trtllm_kimi.ops.tiers import capability
+from trtllm_kimi.ops.runtime.tiers import capability
 
 Switch = Literal["auto", "on", "off"]
 OPS = ("kda_prefill", "kda_decode", "kda_verify", "mla_decode", "experts")

@@ -13,11 +13,11 @@ import torch
 
 from trtllm_kimi.hosts.activation import Host
 from trtllm_kimi.hosts.settings import variable
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_prefill import KdaPrefillPlan, kda_prefill
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.mla_decode import mla_decode
-from trtllm_kimi.ops.tiers import Tier, force_tier
+from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
+from trtllm_kimi.ops.delta_rule.step import kda_decode
+from trtllm_kimi.ops.mla.decode import mla_decode
+from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
 PREFILL_LENGTHS = ((1,), (65, 3, 200), (2048,))
 DECODE_BATCHES = (1, 3, 16, 64)

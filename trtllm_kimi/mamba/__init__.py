@@ -6,7 +6,7 @@ from trtllm_kimi.mamba.kda import KdaConfig, KdaMixer
 from trtllm_kimi.mamba.metadata import KimiK3MambaMetadata, Mamba2Metadata
 from trtllm_kimi.mamba.projections import ProjectionConfig
 from trtllm_kimi.mamba.rows import RecurrentRows
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
 
 __all__ = [
     "GdnConfig",

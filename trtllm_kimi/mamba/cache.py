@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from trtllm_kimi.free_list import FreeList
-from trtllm_kimi.ops.kda_common import STATE_DTYPES
-from trtllm_kimi.ops.kda_verify import DraftRecords, kda_commit
-from trtllm_kimi.ops.state_reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.delta_rule.inputs import STATE_DTYPES
+from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
+from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit
 
 
 class MambaLayerCache(NamedTuple):

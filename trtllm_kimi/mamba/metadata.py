@@ -8,7 +8,7 @@ import torch
 
 from trtllm_kimi.mamba.cache import RecurrentStateCache
 from trtllm_kimi.mamba.rows import RecurrentRows
-from trtllm_kimi.ops.kda_prefill.plan import CHUNK_SIZE, KdaPrefillPlan, chunk_table
+from trtllm_kimi.ops.delta_rule.prefill.plan import CHUNK_SIZE, KdaPrefillPlan, chunk_table
 
 if TYPE_CHECKING:
     from trtllm_kimi.attention_backend.metadata import AttentionMetadata

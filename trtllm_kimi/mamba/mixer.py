@@ -10,12 +10,11 @@ from torch import nn
 
 from trtllm_kimi.mamba.cache import MambaLayerCache, StateShape
 from trtllm_kimi.mamba.metadata import Mamba2Metadata
-from trtllm_kimi.ops.checks import check_tensor
-from trtllm_kimi.ops.conv import causal_conv_prefill
-from trtllm_kimi.ops.kda_decode import kda_decode
-from trtllm_kimi.ops.kda_prefill import kda_prefill
-from trtllm_kimi.ops.kda_verify import kda_verify
-from trtllm_kimi.ops.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
+from trtllm_kimi.ops.delta_rule.step import kda_decode, kda_verify
+from trtllm_kimi.ops.runtime.checks import check_tensor
 
 if TYPE_CHECKING:
     from trtllm_kimi.attention_backend.metadata import AttentionMetadata

@@ -18,8 +18,8 @@ from trtllm_kimi.attention_backend import (
     MlaConfig,
     PagedLatentCache,
 )
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.tiers import force_tier, record_tiers
+from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime.tiers import force_tier, record_tiers
 
 LAYER = 3
 CONFIGS = {

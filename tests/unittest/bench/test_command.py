@@ -16,10 +16,10 @@ def bench(*arguments):
 
 
 def test_every_suite_lists_its_tables(capsys):
-    assert bench("--list", *command.suite_names()) == 0
+    assert bench("--list", *command.SUITES) == 0
     names = capsys.readouterr().out.split()
     assert {"kda-prefill/slow", "mla-decode/fp8"} <= set(names)
-    assert {name.partition("/")[0] for name in names} == set(command.suite_names())
+    assert {name.partition("/")[0] for name in names} == set(command.SUITES)
 
 
 @pytest.mark.parametrize(

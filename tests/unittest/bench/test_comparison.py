@@ -9,7 +9,7 @@ from trtllm_kimi.bench import timing
 from trtllm_kimi.bench.benchmark import Options
 from trtllm_kimi.bench.comparison import Case, Comparison, Contender, Unavailable
 from trtllm_kimi.bench.results import Metric
-from trtllm_kimi.ops.tiers import Tier, select_tier
+from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
 
 CPU = Options(torch.device("cpu"))
 

@@ -4,10 +4,15 @@ import pytest
 import torch
 
 from tests.numerics import relative_error
-from trtllm_kimi.bench import kda_contenders, kda_pipeline, kda_problem, mla_contenders, mla_problem
-from trtllm_kimi.bench.suites import kda_prefill, mla_decode
-from trtllm_kimi.ops.kda_common import activate
-from trtllm_kimi.ops.latent import FP8
+from trtllm_kimi.bench.delta_rule.prefill import contenders as kda_contenders
+from trtllm_kimi.bench.delta_rule.prefill import pipeline as kda_pipeline
+from trtllm_kimi.bench.delta_rule.prefill import problem as kda_problem
+from trtllm_kimi.bench.delta_rule.prefill import suite as kda_prefill
+from trtllm_kimi.bench.mla.decode import contenders as mla_contenders
+from trtllm_kimi.bench.mla.decode import problem as mla_problem
+from trtllm_kimi.bench.mla.decode import suite as mla_decode
+from trtllm_kimi.ops.delta_rule.inputs import activate
+from trtllm_kimi.ops.mla.latent import FP8
 
 CPU = torch.device("cpu")
 SMALL = kda_problem.Shape(2, (70, 0, 3), head_size=16)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from trtllm_kimi.bench.benchmark import Options
-from trtllm_kimi.bench.suites import transformers as suite
+from trtllm_kimi.bench.hosts import transformers as suite
 
 stock = pytest.importorskip("transformers.models.kimi_linear.modeling_kimi_linear")
 

@@ -14,7 +14,7 @@ from tests.serving import make_llm, random_prompt, with_logits
 from trtllm_kimi import NGramDecodingConfig, SamplingParams
 from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.executor.step import Row, Step
-from trtllm_kimi.ops.tiers import Tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
 pytestmark = pytest.mark.gpu
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.serving import make_llm
-from trtllm_kimi.bench.soak import Soak, soak_failures
+from trtllm_kimi.bench.executor.soak import Soak, soak_failures
 from trtllm_kimi.executor.engine import Engine
 from trtllm_kimi.executor.resources import ResourceManager
 from trtllm_kimi.model.config import read_config

@@ -10,7 +10,7 @@ from tests.host_double import NEWER, OLDER
 from tests.host_double.cache import KVCacheManager, KVCacheManagerV2
 from tests.host_double.engine import PADDING, Config, Engine
 from tests.numerics import relative_error
-from trtllm_kimi.ops.tiers import Tier, capability, force_tier, record_tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, capability, force_tier, record_tiers
 
 # Request 0's prompt is cut across steps; one context ahead of the generations leaves their slots
 # and lengths off 16-byte alignment; two padding rows share the dummy slot.

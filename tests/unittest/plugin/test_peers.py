@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.host_double import kda as double
-from trtllm_kimi.bench import kda_problem
 from trtllm_kimi.bench.benchmark import Options
+from trtllm_kimi.bench.delta_rule.prefill import problem as kda_problem
+from trtllm_kimi.bench.delta_rule.step.problem import StepShape, step_case
+from trtllm_kimi.bench.hosts import tensorrt_llm as suite
 from trtllm_kimi.bench.results import Metric
-from trtllm_kimi.bench.step_problem import StepShape, step_case
-from trtllm_kimi.bench.suites import tensorrt_llm as suite
 
 SMALL_CASES = {
     "kda-prefill": kda_problem.kda_case(kda_problem.Shape(1, (5, 2)), kda_problem.SLOW),

@@ -9,8 +9,8 @@ import torch
 
 from tests.host_double.engine import PADDING, Config, Engine
 from trtllm_kimi.bench.compilations import record_compilations
-from trtllm_kimi.ops import tiers
-from trtllm_kimi.ops.tiers import Tier, record_tiers
+from trtllm_kimi.ops.runtime import tiers
+from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
 OPS = ("kda_prefill", "kda_decode", "mla_decode")
 ON_GPU = Config(

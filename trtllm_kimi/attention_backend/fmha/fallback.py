@@ -9,8 +9,8 @@ from trtllm_kimi.attention_backend.fmha.interface import (
 )
 from trtllm_kimi.attention_backend.fmha.mla_inputs import dense_mla_refusal, generation_inputs
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.mla_context import mla_context
-from trtllm_kimi.ops.mla_decode import mla_decode
+from trtllm_kimi.ops.mla.context import mla_context
+from trtllm_kimi.ops.mla.decode import mla_decode
 
 
 class FallbackFmha(Fmha):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.latent import LATENT_DIM, ROPE_DIM
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM
 
 
 class AttentionInputType(enum.Enum):

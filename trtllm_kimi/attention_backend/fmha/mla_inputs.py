@@ -6,8 +6,8 @@ import torch
 
 from trtllm_kimi.attention_backend.fmha.interface import AttentionForwardArgs, AttentionLayer
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
-from trtllm_kimi.ops.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_tensor
 
 
 class GenerationInputs(NamedTuple):

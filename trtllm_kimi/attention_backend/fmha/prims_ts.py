@@ -18,8 +18,8 @@ from trtllm_kimi.attention_backend.fmha.mla_inputs import (
     generation_inputs,
 )
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.mla_decode import mla_decode, workspace_size
+from trtllm_kimi.ops.mla.decode import mla_decode, workspace_size
+from trtllm_kimi.ops.mla.latent import FP8
 
 MAX_HEADS = 128
 MAX_QUERY_TOKENS = 8

@@ -2,11 +2,11 @@
 
 import torch
 
-from trtllm_kimi.ops.checks import FLOAT_DTYPES, check_tensor
 from trtllm_kimi.ops.fp8_linear import reference
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.library import mutating_op
-from trtllm_kimi.ops.tiers import Tier, capability, select_tier
+from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_tensor
+from trtllm_kimi.ops.runtime.library import mutating_op
+from trtllm_kimi.ops.runtime.tiers import Tier, capability, select_tier
 
 
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +53,7 @@ def _quantize(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> No
     run = reference.quantize_rows
     tiers = {Tier.TRITON: lambda: fp8_refusal(x.device)}
     if select_tier("quantize_rows", x.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.fp8_linear import portable
+        from trtllm_kimi.ops.fp8_linear.triton import kernel as portable
 
         run = portable.quantize_rows
     run(x, values, scales)

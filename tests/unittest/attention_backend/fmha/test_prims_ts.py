@@ -21,8 +21,8 @@ from trtllm_kimi.attention_backend import (
 )
 from trtllm_kimi.attention_backend.fmha.fallback import FallbackFmha
 from trtllm_kimi.attention_backend.fmha.mla_inputs import view_quantized_query
-from trtllm_kimi.ops.latent import FP8
-from trtllm_kimi.ops.tiers import Tier
+from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 CPU = Backend(Tier.REFERENCE, torch.device("cpu"), torch.bfloat16)
 BMM1, BMM2 = 0.025, 1.75

@@ -1,0 +1,1 @@
+"""Benchmarks of `kda_decode` and `kda_verify`."""

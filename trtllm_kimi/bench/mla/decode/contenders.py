@@ -1,0 +1,103 @@
+"""MLA decode, ours and the peers', on an `MlaProblem`. Only the peers may plan untimed."""
+
+import importlib
+
+import torch
+
+from trtllm_kimi.bench import peers
+from trtllm_kimi.bench.comparison import Call, Contender, Unavailable
+from trtllm_kimi.bench.mla.decode.problem import SOFTMAX_SCALE, MlaProblem
+from trtllm_kimi.ops import mla_decode
+from trtllm_kimi.ops.mla.decode.call import workspace_size
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.tiers import capability, multiprocessor_count
+
+_FLASHINFER_WORKSPACE_BYTES = 128 << 20
+
+
+def ours(problem: MlaProblem) -> Call:
+    """With a workspace of the caller's, as the attention backend calls it."""
+    device = problem.q.device
+    workspace = torch.empty(workspace_size(device), dtype=torch.uint8, device=device)
+    return lambda: (mla_decode(*problem, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
+
+
+def _require_hopper(problem: MlaProblem) -> None:
+    if capability(problem.q.device) != (9, 0):
+        raise Unavailable("it runs on Hopper only")
+
+
+def _flash_mla_fp8(problem: MlaProblem) -> Call:
+    _require_hopper(problem)
+    ops = peers.vllm_ops("_flashmla_extension_C")
+    q, kv_cache, block_table, seq_lens = problem
+    _, tokens, heads, _ = q.shape
+    plan = ops.get_mla_decoding_metadata_dense_fp8(seq_lens, tokens * heads, 1)
+    one = torch.ones(1, device=q.device)
+    step = q, kv_cache.unsqueeze(2), LATENT_DIM, seq_lens, block_table, SOFTMAX_SCALE, tokens > 1
+    return lambda: ops.fwd_kvcache_mla_fp8(*step, *plan, one, one)[:1]
+
+
+def _flash_mla_bf16(problem: MlaProblem) -> Call:
+    """On an FP8 problem it reads the same values from a bf16 cache, at twice the bytes."""
+    _require_hopper(problem)
+    decode = peers.vllm_ops("_flashmla_C").dense_decode_fwd
+    q, kv_cache = problem.q.bfloat16(), problem.kv_cache.bfloat16().unsqueeze(2)
+    causal = q.shape[1] > 1
+    step = q, kv_cache, LATENT_DIM, problem.seq_lens, problem.block_table, SOFTMAX_SCALE, causal
+    plan = decode(*step, None, None, None)[2:]
+    return lambda: decode(*step, *plan, None)[:1]
+
+
+def _flashinfer_bf16(problem: MlaProblem) -> Call:
+    """Its fa3 backend, also on a bf16 cache. nvcc builds it at the first call."""
+    _require_hopper(problem)
+    mla = importlib.import_module("flashinfer.mla")
+    q, kv_cache, block_table, seq_lens = problem
+    batch, tokens, heads, _ = q.shape
+    workspace = torch.empty(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
+    wrapper = mla.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
+    starts = tokens * torch.arange(batch + 1, dtype=torch.int32, device=q.device)
+    wrapper.plan(
+        metadata=mla.MLAPlanMetadata.dense(starts, block_table, seq_lens),
+        num_heads=heads,
+        head_dim_ckv=LATENT_DIM,
+        head_dim_kpe=ROW_DIM - LATENT_DIM,
+        page_size=kv_cache.shape[1],
+        causal=tokens > 1,
+        sm_scale=SOFTMAX_SCALE,
+        q_data_type=torch.bfloat16,
+        kv_data_type=torch.bfloat16,
+    )
+    q, kv_cache = q.flatten(0, 1).bfloat16(), kv_cache.bfloat16()
+    return lambda: (wrapper.run(query=q, kv_cache=kv_cache),)
+
+
+def _vllm_triton(problem: MlaProblem) -> Call:
+    """It takes a bf16 query, one token a request."""
+    decode = peers.vllm_kernels("v1/attention/ops/triton_decode_attention.py").decode_attention_fwd
+    q, kv_cache = problem.q.squeeze(1).bfloat16(), problem.kv_cache.unsqueeze(2)
+    batch, heads, _ = q.shape
+    # As vLLM's backend chooses: a power of two, for 512 rows each, and at most two an SM.
+    wanted = max(int(problem.seq_lens.max()) // 512, 1)
+    splits = min(1 << (wanted - 1).bit_length(), 2 * multiprocessor_count(q.device))
+    out = q.new_empty(batch, heads, LATENT_DIM)
+    log_sums = torch.empty(batch, heads, device=q.device)
+    partials = torch.empty(batch, heads, splits, LATENT_DIM + 1, device=q.device)
+    one = torch.ones((), device=q.device)
+    arguments = (
+        q, kv_cache, kv_cache[..., :LATENT_DIM], out, log_sums, problem.block_table,
+        problem.seq_lens, partials, splits, SOFTMAX_SCALE, kv_cache.shape[1],
+    )  # fmt: skip
+
+    def call() -> tuple[torch.Tensor]:
+        decode(*arguments, k_scale=one, v_scale=one, is_mla=True)
+        return (out,)
+
+    return call
+
+
+FLASH_MLA_FP8 = Contender("FlashMLA FP8", _flash_mla_fp8)
+FLASH_MLA_BF16 = Contender("FlashMLA bf16", _flash_mla_bf16)
+FLASHINFER_BF16 = Contender("FlashInfer bf16", _flashinfer_bf16)
+VLLM_TRITON = Contender("vLLM Triton", _vllm_triton)

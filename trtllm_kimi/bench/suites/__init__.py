@@ -1,1 +1,0 @@
-"""One module a suite, each with `benchmarks() -> list[Benchmark]`."""

@@ -1,0 +1,1 @@
+"""KDA and GDN: the recurrence, and the convolution and the norm around it."""

@@ -1,0 +1,67 @@
+"""The checked arguments of a generation step, which decode and verify share."""
+
+from typing import NamedTuple
+
+import torch
+
+from trtllm_kimi.ops.delta_rule.conv import op as conv
+from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_state_pool
+from trtllm_kimi.ops.delta_rule.norm.op import check_norm
+from trtllm_kimi.ops.runtime.aliasing import check_apart
+
+KERNEL_HEAD_SIZES = (32, 64, 128, 256)
+_READ = ("q", "k", "v", "g", "beta", "output_gate", "state_pool", "conv_pool")
+# Several programs may read one head's q, k and g, so those cannot be overwritten.
+_IN_PLACE = ("v", "output_gate")
+
+
+class StepCall(NamedTuple):
+    """The fields are documented at `kda_decode`."""
+
+    inputs: KdaInputs
+    out: torch.Tensor
+    state_pool: torch.Tensor
+    state_indices: torch.Tensor
+    conv_weight: torch.Tensor | None
+    conv_pool: torch.Tensor | None
+    output_gate: torch.Tensor | None
+    norm_weight: torch.Tensor | None
+    norm_eps: float
+    gate_activation: str
+
+
+def check_stages(call: StepCall) -> None:
+    """Check the pools, and the optional stages before and after the recurrence."""
+    check_state_pool(call.state_pool, call.inputs)
+    q, _, v = call.inputs[:3]
+    if call.conv_weight is not None and call.conv_pool is not None:
+        channels = 2 * q.shape[1] * q.shape[2] + v.shape[1] * v.shape[2]
+        conv.check_conv(call.conv_weight, call.conv_pool, channels, v)
+        if call.conv_pool.shape[0] != call.state_pool.shape[0]:
+            raise ValueError(
+                f"conv_pool has {len(call.conv_pool)} slots but state_pool {len(call.state_pool)}"
+            )
+    elif call.conv_weight is not None or call.conv_pool is not None:
+        raise ValueError("conv_weight and conv_pool must be given together")
+    if call.output_gate is not None and call.norm_weight is not None:
+        check_norm(call.output_gate, call.norm_weight, call.norm_eps, call.gate_activation, v)
+    elif call.output_gate is not None or call.norm_weight is not None:
+        raise ValueError("output_gate and norm_weight must be given together")
+
+
+def check_aliases(call: StepCall) -> None:
+    """Check where a caller's `out` lies, after `check_stages`."""
+    read = (*call.inputs[:5], call.output_gate, call.state_pool, call.conv_pool)
+    check_apart(call.out, _READ, read, _IN_PLACE)
+
+
+def kernel_refusal(
+    state_pool: torch.Tensor, conv_pool: torch.Tensor | None, dtype: torch.dtype
+) -> str | None:
+    """Say why the Triton kernels cannot take these pools, with activations of this dtype."""
+    _, _, value_size, key_size = state_pool.shape
+    if key_size not in KERNEL_HEAD_SIZES or value_size not in KERNEL_HEAD_SIZES:
+        return f"it needs head sizes in {KERNEL_HEAD_SIZES}, got {key_size} and {value_size}"
+    if torch.float64 in (dtype, state_pool.dtype):
+        return "it does not compute in float64"
+    return None if conv_pool is None else conv.kernel_refusal(conv_pool)

@@ -1,5 +1,0 @@
-"""The tuned Hopper tier of `kda_decode` and `kda_verify`."""
-
-from trtllm_kimi.ops.kda_decode.hopper.launch import refusal, run
-
-__all__ = ["refusal", "run"]

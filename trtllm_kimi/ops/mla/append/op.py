@@ -1,0 +1,85 @@
+"""The contract of `mla_append`, its checks and its choice of kernel."""
+
+import torch
+
+from trtllm_kimi.ops.mla.append.call import MlaAppendCall
+from trtllm_kimi.ops.mla.append.reference import mla_append_reference
+from trtllm_kimi.ops.mla.latent import (
+    FP8,
+    LATENT_DIM,
+    ROPE_DIM,
+    ROW_DIM,
+    check_cache,
+    triton_refusal,
+)
+from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_float, check_positive, check_tensor
+from trtllm_kimi.ops.runtime.library import mutating_op
+from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+
+
+def mla_append(
+    latent: torch.Tensor,
+    norm_weight: torch.Tensor,
+    kv_cache: torch.Tensor,
+    cache_rows: torch.Tensor,
+    *,
+    eps: float,
+    scale: float = 1.0,
+    q: torch.Tensor | None = None,
+    q_rope: torch.Tensor | None = None,
+    quant_q: torch.Tensor | None = None,
+) -> None:
+    """Write a step's rows to the cache and prepare its decode queries, in one launch.
+
+    Quantizing divides by `scale` and saturates at +-448, so only a NaN becomes a NaN.
+
+    Args:
+        latent: `[T, 576]`, raw, with any token stride. The first 512 columns are RMS-normed.
+        norm_weight: `[512]`.
+        kv_cache: `[pages, tokens_per_block, 576]`, in E4M3 or the dtype of `latent`.
+        cache_rows: int32 `[T]`: `page * tokens_per_block + row`. A token whose entry is negative
+            or past the pool is padding, and is not written.
+        eps: The norm's epsilon.
+        scale: The dequantization scale of an E4M3 cache and of `quant_q`. Otherwise unused.
+        q: Contiguous `[G, H, 576]` absorbed queries, whose last 64 columns are filled in here.
+        q_rope: `[G, H, 64]`, with any token and head strides: those columns.
+        quant_q: Contiguous E4M3 `[G, H, 576]`, which receives the finished `q`, quantized.
+    """
+    check_tensor("latent", latent, ("T", ROW_DIM), FLOAT_DTYPES, dense_from=1)
+    device, dtype = latent.device, (latent.dtype,)
+    check_tensor("norm_weight", norm_weight, (LATENT_DIM,), FLOAT_DTYPES, device, dense_from=0)
+    check_cache(kv_cache, device, latent.dtype)
+    check_tensor("cache_rows", cache_rows, latent.shape[:1], (torch.int32,), device, dense_from=0)
+    eps, scale = check_float("eps", eps), check_positive("scale", scale)
+    if eps < 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
+    if q is not None and q_rope is not None:
+        check_tensor("q", q, ("G", "H", ROW_DIM), dtype, device, dense_from=0)
+        check_tensor("q_rope", q_rope, (*q.shape[:2], ROPE_DIM), dtype, device, dense_from=2)
+        if quant_q is not None:
+            check_tensor("quant_q", quant_q, q.shape, (FP8,), device, dense_from=0)
+    elif not (q is None and q_rope is None and quant_q is None):
+        raise ValueError("q and q_rope must be given together, and quant_q needs both")
+    _mla_append(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
+
+
+@mutating_op("mla_append", "kv_cache", "q", "quant_q")
+def _mla_append(
+    latent: torch.Tensor,
+    norm_weight: torch.Tensor,
+    kv_cache: torch.Tensor,
+    cache_rows: torch.Tensor,
+    q: torch.Tensor | None,
+    q_rope: torch.Tensor | None,
+    quant_q: torch.Tensor | None,
+    eps: float,
+    scale: float,
+) -> None:
+    call = MlaAppendCall(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
+    tiers = {Tier.TRITON: lambda: triton_refusal(kv_cache if quant_q is None else quant_q)}
+    if select_tier("mla_append", latent.device, tiers) is Tier.TRITON:
+        from trtllm_kimi.ops.mla.append.triton import kernel as portable
+
+        portable.run(call)
+    else:
+        mla_append_reference(call)

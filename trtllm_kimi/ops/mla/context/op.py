@@ -1,0 +1,102 @@
+"""The contract of `mla_context`, its checks and its choice of kernel."""
+
+import torch
+
+from trtllm_kimi.ops.mla.context.call import MlaContextCall
+from trtllm_kimi.ops.mla.context.reference import mla_context_reference
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, check_cache, triton_refusal
+from trtllm_kimi.ops.runtime.aliasing import check_apart
+from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_int, check_positive, check_tensor
+from trtllm_kimi.ops.runtime.library import mutating_op
+from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+
+_PORTABLE_HEAD_DIMS = (16, 32, 64, 128)
+
+
+def mla_context(
+    q: torch.Tensor,
+    kv_b_weight: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    cu_kv_lens: torch.Tensor,
+    *,
+    total_kv_len: int,
+    softmax_scale: float,
+    kv_scale: float = 1.0,
+    out: torch.Tensor,
+) -> None:
+    """Attend causally from each context's new tokens to its cached rows, which include them.
+
+    Rows are expanded to each head's key and value, which costs a third of the absorbed form's
+    arithmetic. New rows are read from the cache like old ones, so the result does not depend on
+    how a prompt was cut into steps.
+
+    Args:
+        q: Contiguous `[T, H, K + 64]`: the packed new tokens of N contexts.
+        kv_b_weight: Contiguous `[H, K + V, 512]`, which expands a row to keys and values.
+        kv_cache: `[pages, tokens_per_block, 576]`, in E4M3 or the dtype of `q`.
+        block_table: int32 `[N, max_blocks]`, with any row stride.
+        cu_seqlens: int32 `[N + 1]`: the running sum of new tokens, from 0 to T.
+        cu_kv_lens: int32 `[N + 1]`: the running sum of cached plus new tokens.
+        total_kv_len: The last entry of `cu_kv_lens`, on the host.
+        softmax_scale: Multiplies the scores. Positive.
+        kv_scale: The dequantization scale of an E4M3 cache. Otherwise unused.
+        out: Contiguous `[T, H, V]`.
+    """
+    check_tensor("q", q, ("T", "H", "K + 64"), FLOAT_DTYPES, dense_from=0)
+    device, dtype, int32 = q.device, (q.dtype,), (torch.int32,)
+    if q.shape[2] < ROPE_DIM:
+        raise ValueError(f"q must have at least {ROPE_DIM} columns, got {q.shape[2]}")
+    check_tensor("out", out, (*q.shape[:2], "V"), dtype, device, dense_from=0)
+    weight_shape = (q.shape[1], q.shape[2] - ROPE_DIM + out.shape[2], LATENT_DIM)
+    check_tensor("kv_b_weight", kv_b_weight, weight_shape, dtype, device, dense_from=0)
+    check_cache(kv_cache, device, q.dtype)
+    check_tensor("block_table", block_table, ("N", "max_blocks"), int32, device, dense_from=1)
+    for name, sums in (("cu_seqlens", cu_seqlens), ("cu_kv_lens", cu_kv_lens)):
+        check_tensor(name, sums, (len(block_table) + 1,), int32, device, dense_from=0)
+    check_apart(out, ("q", "kv_cache"), (q, kv_cache))
+    softmax_scale = check_positive("softmax_scale", softmax_scale)
+    kv_scale = check_positive("kv_scale", kv_scale) if kv_cache.dtype == FP8 else 1.0
+    total_kv_len = check_int("total_kv_len", total_kv_len)
+    capacity = block_table.numel() * kv_cache.shape[1]
+    if not len(q) <= total_kv_len <= capacity:
+        raise ValueError(f"total_kv_len must be in [{len(q)}, {capacity}], got {total_kv_len}")
+    if out.numel():
+        _mla_context(
+            q, kv_b_weight, kv_cache, block_table, cu_seqlens, cu_kv_lens, out,
+            total_kv_len, softmax_scale, kv_scale,
+        )  # fmt: skip
+
+
+def _portable_refusal(call: MlaContextCall) -> str | None:
+    dims = (call.q.shape[2] - ROPE_DIM, call.out.shape[2])
+    if not set(dims).issubset(_PORTABLE_HEAD_DIMS):
+        return f"key and value sizes must be in {_PORTABLE_HEAD_DIMS}, got {dims}"
+    return triton_refusal(call.kv_cache)
+
+
+@mutating_op("mla_context", "out")
+def _mla_context(
+    q: torch.Tensor,
+    kv_b_weight: torch.Tensor,
+    kv_cache: torch.Tensor,
+    block_table: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    cu_kv_lens: torch.Tensor,
+    out: torch.Tensor,
+    total_kv_len: int,
+    softmax_scale: float,
+    kv_scale: float,
+) -> None:
+    call = MlaContextCall(
+        q, kv_b_weight, kv_cache, block_table, cu_seqlens, cu_kv_lens, out,
+        total_kv_len, softmax_scale, kv_scale,
+    )  # fmt: skip
+    tiers = {Tier.TRITON: lambda: _portable_refusal(call)}
+    if select_tier("mla_context", q.device, tiers) is Tier.TRITON:
+        from trtllm_kimi.ops.mla.context.triton import launch as portable
+
+        portable.run(call)
+    else:
+        out.copy_(mla_context_reference(call))

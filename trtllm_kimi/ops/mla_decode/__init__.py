@@ -1,6 +1,0 @@
-"""Paged MLA decode in the absorbed form."""
-
-from trtllm_kimi.ops.mla_decode.call import workspace_size
-from trtllm_kimi.ops.mla_decode.op import mla_decode
-
-__all__ = ["mla_decode", "workspace_size"]

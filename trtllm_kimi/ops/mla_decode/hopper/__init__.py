@@ -1,5 +1,0 @@
-"""The tuned Hopper tier of `mla_decode`."""
-
-from trtllm_kimi.ops.mla_decode.hopper.launch import refusal, run
-
-__all__ = ["refusal", "run"]

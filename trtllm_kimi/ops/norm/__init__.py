@@ -1,5 +1,0 @@
-"""The gated RMSNorm that follows KDA and GDN."""
-
-from trtllm_kimi.ops.norm.op import gated_rms_norm
-
-__all__ = ["gated_rms_norm"]
