@@ -109,12 +109,12 @@ def _install_driver(target, on_compiled):
 
 def _describe_cpu_as(target):
     """Answer the launchers' questions about the device, wherever they were imported to."""
-    from trtllm_kimi.ops.runtime import tiers
+    from trtllm_kimi.ops.runtime import Triton, tiers
 
+    Triton.runs_on = lambda kernel, device: True
     answers = {
         "capability": lambda device: target.capability,
         "multiprocessor_count": lambda device: target.multiprocessors,
-        "_is_built_for": lambda tier, device: True,
     }
     originals = {name: getattr(tiers, name) for name in answers}
     for module in [m for name, m in sys.modules.items() if name.startswith("trtllm_kimi")]:

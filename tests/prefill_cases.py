@@ -2,15 +2,13 @@
 
 import itertools
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.numerics import raw_gate, relative_error, same_bits
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
-from trtllm_kimi.ops.delta_rule.prefill.hopper import launch
-from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import Cut
+from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, Cut
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -118,7 +116,7 @@ def with_snapshots(case, positions, slots):
 
 def cut_every(tokens):
     """Have the Hopper tier cut rows into pieces, whatever its cost model says."""
-    return mock.patch.object(launch, "choose_cut", return_value=Cut(tokens, 4))
+    return CUT.override(Cut(tokens, 4))
 
 
 def one_row(case, row, start, stop):

@@ -19,13 +19,14 @@ from unittest import mock
 
 import pytest
 
-from trtllm_kimi.ops.runtime import tiers
+from trtllm_kimi.ops.runtime import disk_cache, tiers
 from trtllm_kimi.ops.runtime.cuda import compiler, driver, kernel
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _FLAGS = [
     *("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique"),
     *("-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Wno-unknown-pragmas", "-Wno-psabi"),
+    "-Wno-invalid-offsetof",
 ]
 
 
@@ -38,16 +39,11 @@ def emulate_hopper(seed=0):
     """Force the Hopper tier and run its kernels on the CPU. `seed` picks the order of warps."""
     if shutil.which("g++") is None:
         pytest.skip("the emulator needs g++")
-    is_built_for = tiers._is_built_for
-
-    def is_built_or_emulated(tier, device):
-        return tier is tiers.Tier.HOPPER or is_built_for(tier, device)
-
     with (
         mock.patch.object(_Function, "seed", seed),
         mock.patch.object(kernel, "load_function", _Function),
         mock.patch.object(driver, "encode_tensor_map", _encode_tensor_map),
-        mock.patch.object(tiers, "_is_built_for", is_built_or_emulated),
+        mock.patch.object(compiler.Arch, "runs_on", lambda arch, device: arch is compiler.SM90),
         tiers.force_tier(tiers.Tier.HOPPER),
     ):
         yield
@@ -64,7 +60,6 @@ class _Function:
         self._resident = tiers.multiprocessor_count(device)
         self._library = ctypes.CDLL(str(_build(variant)))
         self._library.emulate.restype = ctypes.c_char_p
-        self.params_bytes = self._library.params_bytes()
 
     def launch(self, grid, params):
         variant = self._variant
@@ -84,18 +79,20 @@ def _build(variant):
     flags = [*_FLAGS, f"-DEMULATED_KERNEL={variant.name}"]
     flags += [f"-D{name}={int(value)}" for name, value in variant.defines.items()]
     twins = [path.read_bytes() for path in sorted(INCLUDE_DIR.iterdir())]
-    inputs = (variant.source.read_bytes(), compiler.headers_of(variant.source), twins, flags)
+    source = variant.source
+    text = source.text() + (INCLUDE_DIR / "entry.cpp").read_bytes()
+    inputs = (text, source.headers(), twins, flags)
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    library = compiler.cache_dir() / "emulator" / f"{variant.name}-{key}.so"
+    library = disk_cache.cache_dir() / "emulator" / f"{variant.name}-{key}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")
-        folders = (INCLUDE_DIR, *compiler.INCLUDE_DIRS, variant.source.parent)
+        folders = (INCLUDE_DIR, *source.include_dirs())
         command = ["g++", *flags, *(f"-I{folder}" for folder in folders), "-o", draft]
-        command += ["-include", "builtins.h", "-include", variant.source, INCLUDE_DIR / "entry.cpp"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        command += ["-include", "builtins.h", "-x", "c++", "-"]
+        result = subprocess.run(command, input=text, capture_output=True)
         if result.returncode:
-            raise EmulationError(f"{variant.source.name} does not compile:\n{result.stderr}")
+            raise EmulationError(f"{source.path.name} does not compile:\n{result.stderr.decode()}")
         draft.replace(library)
     return library
 

@@ -12,7 +12,7 @@ def print_rows(title: str, rows: Sequence[tuple[str, str]]) -> None:
     )
 
 
-def tier_rows(tiers: Mapping[str, Collection[Tier]]) -> list[tuple[str, str]]:
+def tier_rows(tiers: Mapping[str, Collection[str]]) -> list[tuple[str, str]]:
     """Name the tiers that each op took, fastest first."""
     return [
         (op, ", ".join(tier.value for tier in Tier if tier in tiers[op])) for op in sorted(tiers)

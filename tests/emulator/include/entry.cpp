@@ -1,10 +1,6 @@
-// The library's two entry points. The kernel's source is included ahead of this file.
+// The library's entry point. The kernel's source and params_check.cuh come ahead of this file.
 
-template <class Struct>
-Struct params_of(void (*)(Struct));
-using EmulatedParams = decltype(params_of(EMULATED_KERNEL));
-
-extern "C" [[gnu::visibility("default")]] int params_bytes() { return sizeof(EmulatedParams); }
+using EmulatedParams = decltype(params_check::struct_of(EMULATED_KERNEL));
 
 extern "C" [[gnu::visibility("default")]] const char* emulate(const void* launch,
                                                               const void* bytes) {

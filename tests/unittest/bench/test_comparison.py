@@ -9,7 +9,8 @@ from trtllm_kimi.bench import timing
 from trtllm_kimi.bench.benchmark import Options
 from trtllm_kimi.bench.comparison import Case, Comparison, Contender, Unavailable
 from trtllm_kimi.bench.results import Metric
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+from trtllm_kimi.ops.fp8_linear import quantize_rows
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 CPU = Options(torch.device("cpu"))
 
@@ -27,7 +28,7 @@ def peer(name, function):
 
 def own(name, function, tier=Tier.REFERENCE):
     def call(x):
-        select_tier("double", x.device, {})
+        quantize_rows(torch.ones(1, 1))
         return function(x)
 
     return Contender(name, peer(name, call).prepare, tier)

@@ -9,7 +9,7 @@ import torch
 
 from tests.host_double.engine import PADDING, Config, Engine
 from trtllm_kimi.bench.compilations import record_compilations
-from trtllm_kimi.ops.runtime import tiers
+from trtllm_kimi.ops.runtime.scope import current_scope
 from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
 OPS = ("kda_prefill", "kda_decode", "mla_decode")
@@ -41,7 +41,7 @@ def test_a_wrong_kernel_stops_the_warm_up(small_cases, monkeypatch, op, factor):
     right = getattr(small_cases, op)
 
     def wrong_unless_reference(*args, **kwargs):
-        return right(*args, **kwargs) * (1 if tiers._forced is Tier.REFERENCE else factor)
+        return right(*args, **kwargs) * (1 if current_scope().forced is Tier.REFERENCE else factor)
 
     monkeypatch.setattr(small_cases, op, wrong_unless_reference)
     with pytest.raises(RuntimeError, match=f"{op} failed .* TRTLLM_KIMI_{op.upper()}=off"):

@@ -3,10 +3,11 @@
 import torch
 
 from trtllm_kimi.ops.fp8_linear import reference
+from trtllm_kimi.ops.fp8_linear.call import QuantizeCall
 from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, capability, select_tier
+from trtllm_kimi.ops.runtime.tiers import capability
 
 
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -16,7 +17,7 @@ def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         raise ValueError("x must have at least one column")
     values = x.new_empty(x.shape, dtype=FP8)
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
-    _quantize(x, values, scales)
+    quantize_rows_into(x, values, scales)
     return values, scales
 
 
@@ -48,12 +49,14 @@ def fp8_refusal(device: torch.device) -> str | None:
     return None
 
 
-@mutating_op("quantize_rows", "values", "scales")
-def _quantize(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
-    run = reference.quantize_rows
-    tiers = {Tier.TRITON: lambda: fp8_refusal(x.device)}
-    if select_tier("quantize_rows", x.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.fp8_linear.triton import kernel as portable
-
-        run = portable.quantize_rows
-    run(x, values, scales)
+@op(
+    Triton(
+        "trtllm_kimi.ops.fp8_linear.triton.kernel:quantize_rows",
+        lambda call: fp8_refusal(call.x.device),
+    ),
+    Reference(reference.quantize_rows),
+    writes=("values", "scales"),
+)
+def quantize_rows_into(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> QuantizeCall:
+    """Fill the two results of `quantize_rows`, which has checked `x`."""
+    return QuantizeCall(x, values, scales)

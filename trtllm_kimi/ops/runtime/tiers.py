@@ -1,100 +1,46 @@
-"""The choice between an op's implementations: tuned, portable or reference."""
+"""The names of kernels, forcing and watching the choice between them, and facts of the device."""
 
 import contextlib
 import enum
 import functools
-import importlib
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 
-from trtllm_kimi.log import warn_once
+from trtllm_kimi.ops.runtime.scope import changed_scope
 
 
-class Tier(enum.Enum):
-    """An implementation of an op, fastest first."""
+class Tier(str, enum.Enum):
+    """The names in the ops' tables of kernels, fastest first. Each equals its string."""
 
     HOPPER = "hopper"
     TRITON = "triton"
     REFERENCE = "reference"
 
-
-# Says why a tier cannot take the call at hand, or returns None if it can.
-Refusal = Callable[[], str | None]
-
-_forced: Tier | None = None
-_recorders: list[dict[str, set[Tier]]] = []
+    def __str__(self) -> str:
+        return self.value
 
 
-def accepts() -> None:
-    """The refusal of a tier that takes every valid call."""
+recorders: list[dict[str, set[str]]] = []
 
 
-def select_tier(op: str, device: torch.device, tiers: Mapping[Tier, Refusal]) -> Tier:
-    """Return the fastest tier that runs on `device` and takes the call.
+def force_tier(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """Make this thread's ops take the kernel of that name or raise; None restores the usual choice.
 
-    Args:
-        op: The op's name, for messages.
-        device: Where the call's tensors live.
-        tiers: The op's kernels, fastest first. The reference is implied and takes everything.
-
-    Raises:
-        ValueError: The forced tier refuses the call.
+    An op that has no such kernel takes its Triton one, or its reference if it has neither.
     """
-    tier = _fastest(op, device, tiers) if _forced is None else _require(_forced, op, device, tiers)
-    for recorder in _recorders:
-        recorder.setdefault(op, set()).add(tier)
-    return tier
-
-
-def _fastest(op: str, device: torch.device, tiers: Mapping[Tier, Refusal]) -> Tier:
-    for tier, refusal in tiers.items():
-        if not _is_built_for(tier, device):
-            continue
-        reason = _load_compiler(tier) or refusal()
-        if reason is None:
-            return tier
-        warn_once(f"{op}: falling back from the {tier.value} kernel: {reason}")
-    return Tier.REFERENCE
-
-
-def _require(tier: Tier, op: str, device: torch.device, tiers: Mapping[Tier, Refusal]) -> Tier:
-    if tier is Tier.HOPPER and tier not in tiers:
-        tier = Tier.TRITON
-    if tier is Tier.REFERENCE:
-        return tier
-    reason = _load_compiler(tier) or tiers[tier]()
-    interpreted = tier is Tier.TRITON and os.environ.get("TRITON_INTERPRET") == "1"
-    if not (interpreted or _is_built_for(tier, device)):
-        reason = f"it does not run on {device}"
-    if reason is not None:
-        raise ValueError(f"{op}: the forced {tier.value} kernel refuses this call: {reason}")
-    return tier
+    return changed_scope(forced=name)
 
 
 @contextlib.contextmanager
-def force_tier(tier: Tier | None) -> Iterator[None]:
-    """Make every op in this process take `tier` or raise; None restores the usual choice.
-
-    Under `Tier.HOPPER`, ops that have no tuned kernel take their portable one.
-    """
-    global _forced
-    previous, _forced = _forced, tier
+def record_tiers() -> Iterator[dict[str, set[str]]]:
+    """Collect, by op name, the kernels that the process's calls take while the block runs."""
+    taken: dict[str, set[str]] = {}
+    recorders.append(taken)
     try:
-        yield
+        yield taken
     finally:
-        _forced = previous
-
-
-@contextlib.contextmanager
-def record_tiers() -> Iterator[dict[str, set[Tier]]]:
-    """Collect, by op name, the tiers that calls inside the block take."""
-    _recorders.append({})
-    try:
-        yield _recorders[-1]
-    finally:
-        _recorders.pop()
+        recorders[:] = [other for other in recorders if other is not taken]
 
 
 @functools.cache
@@ -111,21 +57,3 @@ def multiprocessor_count(device: torch.device) -> int:
     if device.type != "cuda":
         return 8
     return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _is_built_for(tier: Tier, device: torch.device) -> bool:
-    return capability(device) == (9, 0) if tier is Tier.HOPPER else device.type == "cuda"
-
-
-@functools.cache
-def _load_compiler(tier: Tier) -> str | None:
-    """Import and set up the package that builds a tier. Return why that failed, or None."""
-    package = "cuda-python" if tier is Tier.HOPPER else "triton"
-    try:
-        if tier is Tier.HOPPER:
-            importlib.import_module("cuda.bindings")
-        else:
-            importlib.import_module("trtllm_kimi.ops.runtime.triton_cache").install()
-    except (ImportError, OSError) as error:
-        return f"{package} cannot be imported: {error}"
-    return None

@@ -1,20 +1,31 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from trtllm_kimi.ops.runtime import tiers
-from trtllm_kimi.ops.runtime.tiers import Tier, accepts, force_tier, record_tiers, select_tier
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
+from trtllm_kimi.ops.fp8_linear import quantize_rows
+from trtllm_kimi.ops.runtime import OpKernel, Reference, Triton, call_counts, kernels
+from trtllm_kimi.ops.runtime.cuda import SM90, compiler
+from trtllm_kimi.ops.runtime.tiers import Tier, force_tier, record_tiers
+from trtllm_kimi.ops.runtime.tuning import Rule, Table
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-BOTH = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
+TRITON = Triton("never:imported")
+BOTH = [OpKernel("hopper", print, arch=SM90), TRITON]
+REFUSING = [OpKernel("hopper", print, lambda call: "odd pitch", SM90), TRITON]
+
+
+def select_tier(op, device, table):
+    return Tier(kernels.choose_kernel(op, [*table, Reference(print)], None, device).name)
 
 
 @pytest.fixture(autouse=True)
 def hopper_machine(monkeypatch):
     """A Hopper GPU with both compilers and no interpreter, on which nothing is launched."""
-    monkeypatch.setattr(tiers, "capability", lambda device: (9, 0) if device == GPU else (0, 0))
-    monkeypatch.setattr(tiers, "_load_compiler", lambda tier: None)
+    monkeypatch.setattr(compiler, "capability", lambda device: (9, 0) if device == GPU else (0, 0))
+    monkeypatch.setattr(kernels, "_import_failure", lambda package: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
@@ -30,33 +41,32 @@ def hopper_machine(monkeypatch):
 def test_each_device_takes_its_fastest_tier_quietly(
     monkeypatch, caplog, device, capability, expected
 ):
-    monkeypatch.setattr(tiers, "capability", lambda device: capability)
+    monkeypatch.setattr(compiler, "capability", lambda device: capability)
     assert select_tier("op", device, BOTH) is expected
     assert caplog.records == []
 
 
 def test_refusal_falls_back_and_is_logged_once(caplog):
-    kernels = {Tier.HOPPER: lambda: "odd pitch", Tier.TRITON: accepts}
-    assert [select_tier("op", GPU, kernels) for _ in range(2)] == [Tier.TRITON] * 2
+    assert [select_tier("op", GPU, REFUSING) for _ in range(2)] == [Tier.TRITON] * 2
     message = "op: falling back from the hopper kernel: odd pitch"
     assert caplog.record_tuples == [("trtllm_kimi", logging.WARNING, message)]
 
 
 def test_tier_without_its_package_is_never_asked(monkeypatch, caplog):
-    monkeypatch.setattr(tiers, "_load_compiler", lambda tier: "triton is not installed")
-    kernels = {Tier.TRITON: lambda: pytest.fail("a refusal may import the package")}
-    assert select_tier("op", GPU, kernels) is Tier.REFERENCE
+    monkeypatch.setattr(kernels, "_import_failure", lambda package: "triton is not installed")
+    table = [Triton("never:imported", lambda call: pytest.fail("a refusal may import it"))]
+    assert select_tier("op", GPU, table) is Tier.REFERENCE
     assert "triton is not installed" in caplog.text
 
 
 def test_forced_tier_raises_rather_than_fall_back():
     with force_tier(Tier.HOPPER), pytest.raises(ValueError, match=r"op: .*hopper.*odd pitch"):
-        select_tier("op", GPU, {Tier.HOPPER: lambda: "odd pitch", Tier.TRITON: accepts})
+        select_tier("op", GPU, REFUSING)
 
 
 def test_forced_hopper_means_triton_for_an_op_without_a_tuned_kernel():
     with force_tier(Tier.HOPPER):
-        assert select_tier("op", GPU, {Tier.TRITON: accepts}) is Tier.TRITON
+        assert select_tier("op", GPU, [TRITON]) is Tier.TRITON
 
 
 def test_triton_runs_on_a_cpu_only_when_forced_and_interpreted(monkeypatch):
@@ -77,11 +87,26 @@ def test_forcing_nests_and_ends_with_an_exception():
     assert select_tier("op", GPU, BOTH) is Tier.HOPPER
 
 
-def test_recorders_see_only_their_own_block():
+def test_recorders_see_only_their_own_block_and_counts_see_all():
+    x, before = torch.ones(1, 1, 4), call_counts()
     with record_tiers() as outer:
-        select_tier("op", GPU, BOTH)
+        quantize_rows(x[0])
         with record_tiers() as inner:
-            select_tier("op", CPU, BOTH)
-    select_tier("later", CPU, BOTH)
-    assert outer == {"op": {Tier.HOPPER, Tier.REFERENCE}}
-    assert inner == {"op": {Tier.REFERENCE}}
+            gated_rms_norm(x, x, x[0, 0])
+    gated_rms_norm(x, x, x[0, 0])
+    assert inner == {"gated_rms_norm": {Tier.REFERENCE}}
+    assert outer == inner | {"quantize_rows_into": {Tier.REFERENCE}}
+    earlier = before.get("gated_rms_norm", {}).get("reference", 0)
+    assert call_counts()["gated_rms_norm"]["reference"] == earlier + 2
+
+
+def test_forcing_and_overriding_hold_for_one_thread():
+    table = Table(Rule(1, "few", lambda f: f.rows < 8), Rule(lambda f: f.rows // 4, "many"))
+
+    def choices():
+        return select_tier("op", GPU, BOTH), table.choose(rows=7), table.choose(rows=8)
+
+    with force_tier(Tier.TRITON), table.override(5), ThreadPoolExecutor(1) as pool:
+        assert choices() == (Tier.TRITON, 5, 5)
+        assert pool.submit(choices).result() == (Tier.HOPPER, 1, 2)
+    assert choices() == (Tier.HOPPER, 1, 2)

@@ -3,16 +3,23 @@
 import torch
 
 from trtllm_kimi.ops.delta_rule.conv import reference
+from trtllm_kimi.ops.delta_rule.conv.call import ConvDecodeCall, ConvPrefillCall
 from trtllm_kimi.ops.delta_rule.inputs import ACTIVATION_DTYPES
 from trtllm_kimi.ops.delta_rule.pool_rows import check_indices, check_sequences
+from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import check_rows, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
 
 KERNEL_WIDTH = 4
+_TRITON = "trtllm_kimi.ops.delta_rule.conv.triton.kernels"
 
 
+@op(
+    Triton(f"{_TRITON}:conv_prefill", lambda call: kernel_refusal(call.conv_pool)),
+    Reference(reference.prefill),
+    writes=("conv_pool", "out"),
+    returns="out",
+)
 def causal_conv_prefill(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -25,7 +32,7 @@ def causal_conv_prefill(
     snapshot_positions: torch.Tensor | None = None,
     snapshot_indices: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> ConvPrefillCall:
     """Return SiLU of a causal depthwise convolution over packed sequences, and save their windows.
 
     The index arguments mean what they do in `kda_prefill`, with windows in place of states.
@@ -52,13 +59,18 @@ def causal_conv_prefill(
         initial_state_indices, snapshot_positions, snapshot_indices,
     )  # fmt: skip
     sources = state_indices if initial_state_indices is None else initial_state_indices
-    _prefill(
+    return ConvPrefillCall(
         x, weight, conv_pool, state_indices, cu_seqlens, has_initial_states,
         sources, snapshot_positions, snapshot_indices, out,
     )  # fmt: skip
-    return out
 
 
+@op(
+    Triton(f"{_TRITON}:conv_decode", lambda call: kernel_refusal(call.conv_pool)),
+    Reference(reference.decode),
+    writes=("conv_pool", "out"),
+    returns="out",
+)
 def causal_conv_decode(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -66,15 +78,14 @@ def causal_conv_decode(
     conv_pool: torch.Tensor,
     state_indices: torch.Tensor,
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> ConvDecodeCall:
     """Shift one token `[B, C]` into each row's window, and return the activated convolution.
 
     The arguments are those of `causal_conv_prefill`. A row whose slot is out of range gives zeros.
     """
     out = _check(x, weight, conv_pool, out)
     check_indices("state_indices", state_indices, x.shape[0], x.device)
-    _decode(x, weight, conv_pool, state_indices, out)
-    return out
+    return ConvDecodeCall(x, weight, conv_pool, state_indices, out)
 
 
 def check_conv(weight: torch.Tensor, pool: torch.Tensor, channels: int, x: torch.Tensor) -> None:
@@ -103,48 +114,3 @@ def _check(
     check_rows("out", out, x.shape, (x.dtype,), x.device)
     check_apart(out, ("x", "conv_pool"), (x, conv_pool))
     return out
-
-
-def _use_kernel(op: str, conv_pool: torch.Tensor) -> bool:
-    tiers = {Tier.TRITON: lambda: kernel_refusal(conv_pool)}
-    return select_tier(op, conv_pool.device, tiers) is Tier.TRITON
-
-
-@mutating_op("causal_conv_prefill", "conv_pool", "out")
-def _prefill(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    conv_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    has_initial_states: torch.Tensor | None,
-    initial_state_indices: torch.Tensor,
-    snapshot_positions: torch.Tensor | None,
-    snapshot_indices: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
-    run = reference.prefill
-    if _use_kernel("causal_conv_prefill", conv_pool):
-        from trtllm_kimi.ops.delta_rule.conv.triton import kernels as portable
-
-        run = portable.conv_prefill
-    run(
-        x, weight, conv_pool, state_indices, cu_seqlens, has_initial_states,
-        initial_state_indices, snapshot_positions, snapshot_indices, out,
-    )  # fmt: skip
-
-
-@mutating_op("causal_conv_decode", "conv_pool", "out")
-def _decode(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    conv_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
-    if _use_kernel("causal_conv_decode", conv_pool):
-        from trtllm_kimi.ops.delta_rule.conv.triton import kernels as portable
-
-        portable.conv_decode(x, weight, conv_pool, state_indices, out)
-    else:
-        out.copy_(reference.step(x, weight, conv_pool, state_indices))

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from trtllm_kimi.ops.delta_rule.conv.call import ConvDecodeCall, ConvPrefillCall
 from trtllm_kimi.ops.delta_rule.pool_rows import gather_rows, is_real, scatter_rows, where_rows
 
 
@@ -24,19 +25,10 @@ def step(
     return where_rows(is_real(conv_pool, state_indices), convolve(history, weight)[..., 0], 0.0)
 
 
-def prefill(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    conv_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    has_initial_states: torch.Tensor | None,
-    initial_state_indices: torch.Tensor,
-    snapshot_positions: torch.Tensor | None,
-    snapshot_indices: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
+def prefill(call: ConvPrefillCall) -> None:
     """Convolve sequence by sequence. This reads the indices on the host."""
+    x, weight, conv_pool, state_indices, cu_seqlens, has_initial_states = call[:6]
+    initial_state_indices, snapshot_positions, snapshot_indices, out = call[6:]
     bounds = cu_seqlens.tolist()
     if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(x):
         raise ValueError(f"cu_seqlens must ascend within [0, {len(x)}], got {bounds}")
@@ -60,3 +52,8 @@ def prefill(
         for position, target in saves:
             if 0 <= position <= end - begin and 0 <= target < len(conv_pool):
                 conv_pool[target] = history[:, position : position + conv_pool.shape[2]]
+
+
+def decode(call: ConvDecodeCall) -> None:
+    """Run `step`, and round its result."""
+    call.out.copy_(step(*call[:4]))

@@ -4,14 +4,24 @@ import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import ACTIVATION_DTYPES
 from trtllm_kimi.ops.delta_rule.norm import reference
+from trtllm_kimi.ops.delta_rule.norm.call import NormCall
+from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import check_positive, check_rows, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
 
 _INPUTS = ("x", "gate")
 
 
+def _triton_refusal(call: NormCall) -> str | None:
+    return "it does not compute in float64" if call.x.dtype == torch.float64 else None
+
+
+@op(
+    Triton("trtllm_kimi.ops.delta_rule.norm.triton.kernel:launch", _triton_refusal),
+    Reference(lambda call: call.out.copy_(reference.gated_rms_norm(*call[:5]))),
+    writes=("out",),
+    returns="out",
+)
 def gated_rms_norm(
     x: torch.Tensor,
     gate: torch.Tensor,
@@ -20,7 +30,7 @@ def gated_rms_norm(
     eps: float = 1e-5,
     activation: str = "sigmoid",
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> NormCall:
     """Return `x / sqrt(mean(x^2) + eps) * weight * activation(gate)`, head by head, in float32.
 
     Args:
@@ -41,8 +51,7 @@ def gated_rms_norm(
     else:
         check_rows("out", out, x.shape, (x.dtype,), x.device)
         check_apart(out, _INPUTS, (x, gate), in_place=_INPUTS)
-    _run(x, gate, weight, float(eps), activation, out)
-    return out
+    return NormCall(x, gate, weight, float(eps), activation, out)
 
 
 def check_norm(
@@ -54,23 +63,3 @@ def check_norm(
     check_positive("norm eps", eps)
     if not isinstance(activation, str) or activation not in reference.ACTIVATIONS:
         raise ValueError(f"gate activation must be 'sigmoid' or 'silu', got {activation!r}")
-
-
-@mutating_op("gated_rms_norm", "out")
-def _run(
-    x: torch.Tensor,
-    gate: torch.Tensor,
-    weight: torch.Tensor,
-    eps: float,
-    activation: str,
-    out: torch.Tensor,
-) -> None:
-    def refusal() -> str | None:
-        return "it does not compute in float64" if x.dtype == torch.float64 else None
-
-    if select_tier("gated_rms_norm", x.device, {Tier.TRITON: refusal}) is Tier.TRITON:
-        from trtllm_kimi.ops.delta_rule.norm.triton import kernel as portable
-
-        portable.launch(x, gate, weight, eps, activation, out)
-    else:
-        out.copy_(reference.gated_rms_norm(x, gate, weight, eps, activation))

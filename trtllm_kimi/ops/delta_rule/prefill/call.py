@@ -21,8 +21,3 @@ class PrefillCall(NamedTuple):
     snapshot_positions: torch.Tensor | None  # [N, S]
     snapshot_indices: torch.Tensor | None  # [N, S]; None exactly when the positions are
     plan: KdaPrefillPlan | None
-
-    def tensors(self) -> tuple[torch.Tensor | None, ...]:
-        """Return q, k, v, g, out, the pool, beta, A_log, dt_bias and the six tables."""
-        x = self.inputs
-        return (*x[:4], self.out, self.state_pool, x.beta, x.A_log, x.dt_bias, *self[3:9])

@@ -1,14 +1,8 @@
 """The contract of `kda_prefill`, its checks and its choice of kernel."""
 
-import functools
-import importlib
-from types import ModuleType
-from typing import Any
-
 import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import (
-    KdaInputs,
     check_inputs,
     check_state_pool,
     resolve_output,
@@ -17,19 +11,33 @@ from trtllm_kimi.ops.delta_rule.pool_rows import check_sequences
 from trtllm_kimi.ops.delta_rule.prefill import hopper, reference
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
 from trtllm_kimi.ops.delta_rule.prefill.plan import KdaPrefillPlan
+from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op, run_beside
-from trtllm_kimi.ops.runtime.tiers import Tier, accepts, select_tier
+from trtllm_kimi.ops.runtime.cuda import SM90
 
-_ALL_ACCEPT = {Tier.HOPPER: accepts, Tier.TRITON: accepts}
+_TRITON_HEAD_SIZES = (32, 64, 128, 256)
 _READ = ("q", "k", "v", "g", "beta", "state_pool")
 # Every tier reads a head's tokens before it writes their outputs.
 _IN_PLACE = ("q", "k", "v", "g")
-# A remembered launch holds the scalars' values, which a tensor or an array could change unseen.
-_PLAIN_TYPES = frozenset((float, int, bool, type(None)))
 
 
+def _triton_refusal(call: PrefillCall) -> str | None:
+    sizes = call.state_pool.shape[2:]
+    if sizes[0] not in _TRITON_HEAD_SIZES or sizes[1] not in _TRITON_HEAD_SIZES:
+        return f"head sizes must be among {_TRITON_HEAD_SIZES}, got {tuple(sizes)}"
+    if torch.float64 in (call.out.dtype, call.state_pool.dtype):
+        return "it does not compute in float64"
+    return None
+
+
+@op(
+    Cuda("hopper", SM90, hopper.launches, hopper.refusal),
+    Triton("trtllm_kimi.ops.delta_rule.prefill.triton.launch:run", _triton_refusal),
+    Reference(reference.run),
+    writes=("out", "state_pool"),
+    returns="out",
+)
 def kda_prefill(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -53,7 +61,7 @@ def kda_prefill(
     initial_state_indices: torch.Tensor | None = None,
     snapshot_positions: torch.Tensor | None = None,
     snapshot_indices: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> PrefillCall:
     """Run the gated delta rule over N packed sequences, updating their states in place.
 
     For each token and head, with the state S [V, K] in float32:
@@ -97,70 +105,23 @@ def kda_prefill(
     Returns:
         `[T, H, V]` in `v`'s dtype.
     """
-    options = (
-        lower_bound, scale,
+    inputs = check_inputs(
+        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale,
         use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel,
     )  # fmt: skip
     tables = (
         state_indices, cu_seqlens, has_initial_states,
         initial_state_indices, snapshot_positions, snapshot_indices,
     )  # fmt: skip
-    tracing, layout = torch.compiler.is_compiling(), None
-    if not tracing and isinstance(plan, KdaPrefillPlan):
-        tensors = [q, k, v, g, out, state_pool, beta, A_log, dt_bias, *tables]
-        layout = _layout_of(tensors, options)
-        if (result := _repeat_launch(plan, layout, tensors)) is not None:
-            return result
-
-    inputs = check_inputs(q, k, v, g, beta, A_log, dt_bias, *options)
     check_state_pool(state_pool, inputs)
     out = resolve_output(out, inputs)
     check_apart(out, _READ, (q, k, v, g, beta, state_pool), _IN_PLACE)
     check_sequences(out.device, *tables)
-    if tracing:
-        # Without the plan, for which the graph would be compiled again at each set of lengths.
-        _traced(*inputs, out, state_pool, *tables)
-        return out
+    if torch.compiler.is_compiling():
+        plan = None  # or the graph would be compiled again for each set of lengths
     if plan is not None:
         _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
-    launcher = run_beside(out, _dispatch, PrefillCall(inputs, out, state_pool, *tables, plan))
-    if plan is not None and launcher is not None and layout is not None:
-        plan._memo["launch"] = layout, launcher
-    return out
-
-
-def _layout_of(tensors: list[Any], options: tuple[Any, ...]) -> list[Any] | None:
-    """Return all that the checks and the launch read from the arguments, but for addresses."""
-    if not _PLAIN_TYPES.issuperset(map(type, options)):
-        return None
-    try:
-        layout: list[Any] = [
-            None if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors
-        ]
-    except AttributeError:
-        return None  # the checks will name the argument that is no tensor
-    return [*layout, options]
-
-
-def _repeat_launch(
-    plan: KdaPrefillPlan, layout: list[Any] | None, tensors: list[Any]
-) -> torch.Tensor | None:
-    """Run a call that is laid out like the plan's last one, and so has passed every check.
-
-    A step makes one such call for each layer, and the checks take longer than the launch.
-    """
-    known, launcher = plan._memo.get("launch", ((), None))
-    if (
-        known != layout
-        or select_tier("kda_prefill", launcher.device, _ALL_ACCEPT) is not Tier.HOPPER
-    ):
-        return None
-    q, k, v, g, out, state_pool, beta = tensors[:7]
-    if out is None:
-        tensors[4] = out = torch.empty_like(v, memory_format=torch.contiguous_format)
-    else:
-        check_apart(out, _READ, (q, k, v, g, beta, state_pool), _IN_PLACE)
-    return out if launcher(tensors) else None
+    return PrefillCall(inputs, out, state_pool, *tables, plan)
 
 
 def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.device) -> None:
@@ -173,58 +134,3 @@ def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.devi
         )
     table, shape = plan.chunk_indices, (plan.chunks, 2)
     check_tensor("plan.chunk_indices", table, shape, (torch.int32,), device, dense_from=0)
-
-
-def _dispatch(call: PrefillCall) -> hopper.Launcher | None:
-    """Run the call, and return its launcher if the tuned tier took it."""
-    tiers = {
-        Tier.HOPPER: lambda: hopper.refusal(call),
-        Tier.TRITON: lambda: _portable().refusal(call),
-    }
-    tier = select_tier("kda_prefill", call.out.device, tiers)
-    if tier is Tier.HOPPER:
-        launcher = hopper.Launcher(call)
-        launcher(call.tensors())
-        return launcher
-    if tier is Tier.TRITON:
-        _portable().run(call)
-    else:
-        reference.run(call)
-    return None
-
-
-@functools.cache
-def _portable() -> ModuleType:
-    return importlib.import_module("trtllm_kimi.ops.delta_rule.prefill.triton.launch")
-
-
-@mutating_op("kda_prefill", "out", "state_pool")
-def _traced(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A_log: torch.Tensor | None,
-    dt_bias: torch.Tensor | None,
-    lower_bound: float | None,
-    scale: float,
-    use_qk_l2norm: bool,
-    use_beta_sigmoid: bool,
-    out: torch.Tensor,
-    state_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    has_initial_states: torch.Tensor | None,
-    initial_state_indices: torch.Tensor | None,
-    snapshot_positions: torch.Tensor | None,
-    snapshot_indices: torch.Tensor | None,
-) -> None:
-    inputs = KdaInputs(
-        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, use_qk_l2norm, use_beta_sigmoid
-    )
-    call = PrefillCall(
-        inputs, out, state_pool, state_indices, cu_seqlens, has_initial_states,
-        initial_state_indices, snapshot_positions, snapshot_indices, None,
-    )  # fmt: skip
-    _dispatch(call)

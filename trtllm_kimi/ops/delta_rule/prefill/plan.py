@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -39,8 +38,6 @@ class KdaPrefillPlan:
 
     lengths: tuple[int, ...]
     chunk_indices: torch.Tensor
-    # What the op worked out for the step's first layer, to spare the others that work.
-    _memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     @functools.cached_property
     def chunks(self) -> int:

@@ -1,11 +1,10 @@
 """Tile sizes of the portable prefill."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import triton
 
-from trtllm_kimi.ops.runtime.tiers import capability
+from trtllm_kimi.ops.runtime.tuning import Rule, Table
 
 
 class PortableConfig(NamedTuple):
@@ -19,28 +18,39 @@ class PortableConfig(NamedTuple):
     recurrence_stages: int
 
 
-def portable_config(
-    key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
-) -> PortableConfig:
-    """Choose tiles by head size, within the device's shared memory.
-
-    Each warp takes 16 rows of a tile; further warps would repeat its work. On an H200, chunks of
-    32 tokens were 5 to 28% faster than chunks of 64, and 3 stages faster than 2 or 5.
-    """
+def _config(facts: Any, **changes: int) -> PortableConfig:
     # Whole rows are fastest until they spill: at 256, blocks of 64 beat 128 by 1.3x.
-    block_k, block_v = 64 if key_size == 256 else key_size, min(64, value_size)
-    if triton.knobs.runtime.interpret:
-        # The interpreter's time goes by the number of tiles, not by their size.
-        return PortableConfig(64, block_k, 4, min(128, value_size), 4, 1)
-    if dtype == torch.float32:
-        # Exact float32 products do not use tensor cores, and are unrolled: keep them small.
-        return PortableConfig(16, block_k, 4, min(32, value_size), 4, 2)
-    # Hopper and Blackwell have 227 KiB of shared memory a block; others may have only 64.
-    if capability(device)[0] not in (9, 10):
-        # Triton 3.6 cannot pipeline narrower tiles for gfx950.
-        pipelined = 64 <= key_size <= 128 and block_v == 64
-        return PortableConfig(32, block_k, 2, block_v, 4, 2 if pipelined else 1)
-    if key_size == 256 and value_size >= 128:
-        # One program fills a multiprocessor, so twice the warps run the recurrence 1.3x faster.
-        return PortableConfig(32, block_k, 2, 128, 8, 3)
-    return PortableConfig(32, block_k, 2, block_v, 4, 3)
+    block_k = 64 if facts.key_size == 256 else facts.key_size
+    # Each warp takes 16 rows of a tile; further warps would repeat its work.
+    return PortableConfig(32, block_k, 2, min(64, facts.value_size), 4, 3)._replace(**changes)
+
+
+PORTABLE = Table(
+    Rule(
+        lambda f: _config(
+            f, chunk=64, prepare_warps=4, block_v=min(128, f.value_size), recurrence_stages=1
+        ),
+        "the interpreter's time goes by the number of tiles, not by their size",
+        lambda f: f.interpreted,
+    ),
+    Rule(
+        lambda f: _config(
+            f, chunk=16, prepare_warps=4, block_v=min(32, f.value_size), recurrence_stages=2
+        ),
+        "exact float32 products do not use tensor cores, and are unrolled: keep them small",
+        lambda f: f.dtype == torch.float32,
+    ),
+    Rule(
+        lambda f: _config(
+            f, recurrence_stages=1 + (64 <= f.key_size <= 128 and f.value_size >= 64)
+        ),
+        "shared memory may be only 64 KiB, and Triton 3.6 pipelines no narrower tiles for gfx950",
+        lambda f: f.generation not in (9, 10),
+    ),
+    Rule(
+        lambda f: _config(f, block_v=128, recurrence_warps=8),
+        "one program fills a multiprocessor, so twice the warps run the recurrence 1.3x faster",
+        lambda f: f.key_size == 256 and f.value_size >= 128,
+    ),
+    Rule(_config, "on an H200, chunks of 32 beat 64 by 5 to 28%, and 3 stages beat 2 and 5"),
+)

@@ -7,6 +7,7 @@ import torch
 from trtllm_kimi.ops.delta_rule.conv import op as conv
 from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_state_pool
 from trtllm_kimi.ops.delta_rule.norm.op import check_norm
+from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 
 KERNEL_HEAD_SIZES = (32, 64, 128, 256)
@@ -28,6 +29,24 @@ class StepCall(NamedTuple):
     norm_weight: torch.Tensor | None
     norm_eps: float
     gate_activation: str
+
+
+class CommitCall(NamedTuple):
+    """The checked arguments of `kda_commit`."""
+
+    state_pool: torch.Tensor
+    conv_pool: torch.Tensor | None
+    records: DraftRecords
+    state_indices: torch.Tensor
+    num_accepted: torch.Tensor
+
+
+class VerifyCall(NamedTuple):
+    """The checked arguments of `kda_verify`."""
+
+    step: StepCall
+    records: DraftRecords
+    num_accepted: torch.Tensor
 
 
 def check_stages(call: StepCall) -> None:
@@ -65,3 +84,8 @@ def kernel_refusal(
     if torch.float64 in (dtype, state_pool.dtype):
         return "it does not compute in float64"
     return None if conv_pool is None else conv.kernel_refusal(conv_pool)
+
+
+def step_refusal(call: StepCall) -> str | None:
+    """Say why the Triton kernels cannot take a step."""
+    return kernel_refusal(call.state_pool, call.conv_pool, call.out.dtype)

@@ -2,20 +2,27 @@
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_inputs, resolve_output
+from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
 from trtllm_kimi.ops.delta_rule.pool_rows import check_indices
 from trtllm_kimi.ops.delta_rule.step import hopper, reference
 from trtllm_kimi.ops.delta_rule.step.call import (
     StepCall,
     check_aliases,
     check_stages,
-    kernel_refusal,
+    step_refusal,
 )
+from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op
 from trtllm_kimi.ops.runtime.checks import check_float
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+from trtllm_kimi.ops.runtime.cuda import SM90
 
 
+@op(
+    Cuda("hopper", SM90, hopper.launches, hopper.refusal),
+    Triton("trtllm_kimi.ops.delta_rule.step.triton.decode:run", step_refusal),
+    Reference(reference.run),
+    writes=("out", "state_pool", "conv_pool"),
+    returns="out",
+)
 def kda_decode(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -39,7 +46,7 @@ def kda_decode(
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> StepCall:
     """Advance each of B requests by one token of the gated delta rule, in one launch.
 
     The recurrence and the arguments from `A_log` to the three flags are those of `kda_prefill`.
@@ -82,50 +89,4 @@ def kda_decode(
     if out is not None:
         check_aliases(call)
     check_indices("state_indices", state_indices, q.shape[0], q.device)
-    _run(*inputs, *call[1:])
-    return call.out
-
-
-@mutating_op("kda_decode", "out", "state_pool", "conv_pool")
-def _run(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A_log: torch.Tensor | None,
-    dt_bias: torch.Tensor | None,
-    lower_bound: float | None,
-    scale: float,
-    use_qk_l2norm: bool,
-    use_beta_sigmoid: bool,
-    out: torch.Tensor,
-    state_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    conv_weight: torch.Tensor | None,
-    conv_pool: torch.Tensor | None,
-    output_gate: torch.Tensor | None,
-    norm_weight: torch.Tensor | None,
-    norm_eps: float,
-    gate_activation: str,
-) -> None:
-    inputs = KdaInputs(
-        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, use_qk_l2norm, use_beta_sigmoid
-    )
-    call = StepCall(
-        inputs, out, state_pool, state_indices,
-        conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
-    )  # fmt: skip
-    tiers = {
-        Tier.HOPPER: lambda: hopper.refusal(call),
-        Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype),
-    }
-    tier = select_tier("kda_decode", q.device, tiers)
-    if tier is Tier.HOPPER:
-        hopper.run(call)
-    elif tier is Tier.TRITON:
-        from trtllm_kimi.ops.delta_rule.step.triton import decode as portable
-
-        portable.run(call)
-    else:
-        reference.run(call)
+    return call

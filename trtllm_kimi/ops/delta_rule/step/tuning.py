@@ -1,6 +1,8 @@
-"""Tile shapes for the portable decode and verify kernels, as measured on Hopper."""
+"""Tile shapes of the decode and verify kernels, as measured on Hopper."""
 
 from typing import NamedTuple
+
+from trtllm_kimi.ops.runtime.tuning import Rule, Table
 
 
 class Tile(NamedTuple):
@@ -11,15 +13,34 @@ class Tile(NamedTuple):
     warps: int
 
 
-def decode_tile(key_size: int, value_size: int, whole_heads: bool) -> Tile:
-    """Choose the tile for a kernel that may split heads between programs, or may not."""
-    if not whole_heads:
-        # One warp needs no barrier, and the smallest programs leave the shortest tail.
-        return Tile(8, 1, 1)
-    # With more threads than a head has channels, Triton repeats the convolution in every lane.
-    return Tile(min(value_size, 4096 // key_size), max(1, key_size // 64), 4)
-
-
-def verify_tile(key_size: int, value_size: int) -> Tile:
-    """Choose the tile for verify, which holds a whole state across its tokens."""
-    return Tile(value_size, key_size // 32, max(4, key_size * value_size // 4096))
+DECODE_TILE = Table(
+    Rule(
+        Tile(8, 1, 1),
+        "one warp needs no barrier, and the smallest programs leave the shortest tail",
+        lambda f: not f.whole_heads,
+    ),
+    Rule(
+        lambda f: Tile(min(f.value_size, 4096 // f.key_size), max(1, f.key_size // 64), 4),
+        "with more threads than a head has channels, Triton repeats the convolution in every lane",
+    ),
+)
+VERIFY_TILE = Table(
+    Rule(
+        lambda f: Tile(f.value_size, f.key_size // 32, max(4, f.key_size * f.value_size // 4096)),
+        "verify holds a whole state across its tokens",
+    )
+)
+# The blocks that share a head in the Hopper kernel. Each repeats the preamble.
+HOPPER_PARTS = Table(
+    Rule(
+        lambda f: 2 if 2 * f.heads <= f.blocks * f.multiprocessors else 1,
+        "verify's preamble is long: halves gain 12% while they fit in one wave, then lose 5%",
+        lambda f: f.verify,
+    ),
+    Rule(
+        2,
+        "a quarter of a bf16 state is too few bytes, unless SMs would otherwise idle",
+        lambda f: f.bf16_pool and 2 * f.heads > f.multiprocessors,
+    ),
+    Rule(4, "a quarter is a single pass"),
+)

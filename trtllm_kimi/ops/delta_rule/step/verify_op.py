@@ -2,22 +2,51 @@
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_inputs, resolve_output
+from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
 from trtllm_kimi.ops.delta_rule.pool_rows import check_indices
 from trtllm_kimi.ops.delta_rule.step import hopper
 from trtllm_kimi.ops.delta_rule.step import verify_reference as reference
 from trtllm_kimi.ops.delta_rule.step.call import (
+    CommitCall,
     StepCall,
+    VerifyCall,
     check_aliases,
     check_stages,
     kernel_refusal,
+    step_refusal,
 )
+from trtllm_kimi.ops.delta_rule.step.hopper.launch import Drafts
 from trtllm_kimi.ops.delta_rule.step.records import DraftRecords, check_pools, check_records
+from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op
 from trtllm_kimi.ops.runtime.checks import check_float
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+from trtllm_kimi.ops.runtime.cuda import SM90
+
+_TRITON = "trtllm_kimi.ops.delta_rule.step.triton"
 
 
+def _drafts(call: VerifyCall) -> Drafts:
+    return *call.records, call.num_accepted
+
+
+@op(
+    Cuda(
+        "hopper",
+        SM90,
+        lambda call: hopper.launches(call.step, _drafts(call)),
+        lambda call: hopper.refusal(call.step, _drafts(call)),
+    ),
+    Triton(f"{_TRITON}.verify:verify", lambda call: step_refusal(call.step)),
+    Reference(reference.verify),
+    writes=(
+        "step.out",
+        "step.state_pool",
+        "step.conv_pool",
+        "records.steps",
+        "records.conv_inputs",
+    ),
+    returns="step.out",
+    empty=lambda call: not call.step.state_indices.numel(),
+)
 def kda_verify(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -43,7 +72,7 @@ def kda_verify(
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
     out: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> VerifyCall:
     """Commit what was kept of the last verify step, then run Q new tokens without committing them.
 
     The pools therefore lag: they hold each request as it was before this call's tokens. Call
@@ -81,11 +110,17 @@ def kda_verify(
             "q must hold the same number of tokens for each row of state_indices, from 1 to the "
             f"records' capacity of {records.capacity}; got {tokens} tokens for {batch} requests"
         )
-    if batch:
-        _verify(*inputs, *call[1:], *records, num_accepted)
-    return call.out
+    return VerifyCall(call, records, num_accepted)
 
 
+@op(
+    Triton(
+        f"{_TRITON}.commit:commit",
+        lambda call: kernel_refusal(call.state_pool, call.conv_pool, call.records.steps.dtype),
+    ),
+    Reference(reference.commit),
+    writes=("state_pool", "conv_pool"),
+)
 def kda_commit(
     *,
     state_pool: torch.Tensor,
@@ -93,14 +128,14 @@ def kda_commit(
     records: DraftRecords,
     num_accepted: torch.Tensor,
     conv_pool: torch.Tensor | None = None,
-) -> None:
+) -> CommitCall:
     """Bring the pools up to date with the tokens kept from each slot's last `kda_verify`.
 
     The arguments are those of `kda_verify`. A row that keeps nothing is not touched.
     """
     check_pools(state_pool, conv_pool)
     _check_commit(state_pool, conv_pool, records, state_indices, num_accepted)
-    _commit(state_pool, conv_pool, *records, state_indices, num_accepted)
+    return CommitCall(state_pool, conv_pool, records, state_indices, num_accepted)
 
 
 def _check_commit(
@@ -113,70 +148,3 @@ def _check_commit(
     check_records(records, state_pool, conv_pool)
     check_indices("state_indices", state_indices, "rows", state_pool.device)
     check_indices("num_accepted", num_accepted, state_indices.shape[0], state_pool.device)
-
-
-@mutating_op("kda_verify", "out", "state_pool", "conv_pool", "steps", "conv_inputs")
-def _verify(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A_log: torch.Tensor | None,
-    dt_bias: torch.Tensor | None,
-    lower_bound: float | None,
-    scale: float,
-    use_qk_l2norm: bool,
-    use_beta_sigmoid: bool,
-    out: torch.Tensor,
-    state_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    conv_weight: torch.Tensor | None,
-    conv_pool: torch.Tensor | None,
-    output_gate: torch.Tensor | None,
-    norm_weight: torch.Tensor | None,
-    norm_eps: float,
-    gate_activation: str,
-    steps: torch.Tensor,
-    conv_inputs: torch.Tensor | None,
-    num_accepted: torch.Tensor,
-) -> None:
-    inputs = KdaInputs(
-        q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, use_qk_l2norm, use_beta_sigmoid
-    )
-    call = StepCall(
-        inputs, out, state_pool, state_indices,
-        conv_weight, conv_pool, output_gate, norm_weight, norm_eps, gate_activation,
-    )  # fmt: skip
-    records, drafts = DraftRecords(steps, conv_inputs), (steps, conv_inputs, num_accepted)
-    tiers = {
-        Tier.HOPPER: lambda: hopper.refusal(call, drafts),
-        Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, q.dtype),
-    }
-    tier = select_tier("kda_verify", q.device, tiers)
-    if tier is Tier.HOPPER:
-        hopper.run(call, drafts)
-    elif tier is Tier.TRITON:
-        from trtllm_kimi.ops.delta_rule.step.triton import verify as portable
-
-        portable.verify(call, records, num_accepted)
-    else:
-        reference.verify(call, records, num_accepted)
-
-
-@mutating_op("kda_commit", "state_pool", "conv_pool")
-def _commit(
-    state_pool: torch.Tensor,
-    conv_pool: torch.Tensor | None,
-    steps: torch.Tensor,
-    conv_inputs: torch.Tensor | None,
-    state_indices: torch.Tensor,
-    num_accepted: torch.Tensor,
-) -> None:
-    run = reference.commit
-    tiers = {Tier.TRITON: lambda: kernel_refusal(state_pool, conv_pool, steps.dtype)}
-    if select_tier("kda_commit", state_pool.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.delta_rule.step.triton import commit as portable_commit
-
-        run = portable_commit.commit
-    run(state_pool, conv_pool, DraftRecords(steps, conv_inputs), state_indices, num_accepted)

@@ -5,19 +5,13 @@ import torch
 from trtllm_kimi.ops.delta_rule.conv.reference import convolve
 from trtllm_kimi.ops.delta_rule.inputs import activate
 from trtllm_kimi.ops.delta_rule.pool_rows import gather_rows, is_real, scatter_rows, where_rows
-from trtllm_kimi.ops.delta_rule.step.call import StepCall
-from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
+from trtllm_kimi.ops.delta_rule.step.call import CommitCall, VerifyCall
 from trtllm_kimi.ops.delta_rule.step.reference import pack_channels, with_channels, write_output
 
 
-def commit(
-    state_pool: torch.Tensor,
-    conv_pool: torch.Tensor | None,
-    records: DraftRecords,
-    slots: torch.Tensor,
-    num_accepted: torch.Tensor,
-) -> None:
+def commit(call: CommitCall) -> None:
     """Replay the accepted records into the pools."""
+    state_pool, conv_pool, records, slots, num_accepted = call
     _, _, value_size, key_size = state_pool.shape
     steps = gather_rows(records.steps, slots)
     state = gather_rows(state_pool, slots).to(steps.dtype)
@@ -34,11 +28,12 @@ def commit(
         scatter_rows(conv_pool, slots, window)
 
 
-def verify(call: StepCall, records: DraftRecords, num_accepted: torch.Tensor) -> None:
+def verify(verify_call: VerifyCall) -> None:
     """Commit, then run and record the new tokens on a copy of the state."""
+    call, records, num_accepted = verify_call
     inputs, slots = call.inputs, call.state_indices
     shape = batch, count = len(slots), len(call.out) // len(slots)
-    commit(call.state_pool, call.conv_pool, records, slots, num_accepted)
+    commit(CommitCall(call.state_pool, call.conv_pool, records, slots, num_accepted))
     if not (call.conv_weight is None or call.conv_pool is None or records.conv_inputs is None):
         raw = pack_channels(inputs).unflatten(0, shape)
         scatter_rows(records.conv_inputs[:, :count], slots, raw)

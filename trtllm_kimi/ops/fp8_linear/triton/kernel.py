@@ -1,9 +1,9 @@
 """The Triton kernel for row-wise E4M3 quantization."""
 
-import torch
 import triton
 import triton.language as tl
 
+from trtllm_kimi.ops.fp8_linear.call import QuantizeCall
 from trtllm_kimi.ops.fp8_linear.reference import LARGEST, SMALLEST_SCALE
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
@@ -26,8 +26,9 @@ def _quantize_rows_kernel(
     tl.store(scales_ptr + row, scale)
 
 
-def quantize_rows(x: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> None:
+def quantize_rows(call: QuantizeCall) -> None:
     """Launch the kernel on checked arguments."""
+    x, values, scales = call
     rows, size = x.shape
     block = 1 << (size - 1).bit_length()
     _quantize_rows_kernel[(rows,)](x, values, scales, x.stride(0), size, block, num_warps=8)

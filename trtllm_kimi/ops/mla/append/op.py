@@ -12,11 +12,19 @@ from trtllm_kimi.ops.mla.latent import (
     check_cache,
     triton_refusal,
 )
+from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_float, check_positive, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
 
 
+def _triton_refusal(call: MlaAppendCall) -> str | None:
+    return triton_refusal(call.kv_cache if call.quant_q is None else call.quant_q)
+
+
+@op(
+    Triton("trtllm_kimi.ops.mla.append.triton.kernel:run", _triton_refusal),
+    Reference(mla_append_reference),
+    writes=("kv_cache", "q", "quant_q"),
+)
 def mla_append(
     latent: torch.Tensor,
     norm_weight: torch.Tensor,
@@ -28,7 +36,7 @@ def mla_append(
     q: torch.Tensor | None = None,
     q_rope: torch.Tensor | None = None,
     quant_q: torch.Tensor | None = None,
-) -> None:
+) -> MlaAppendCall:
     """Write a step's rows to the cache and prepare its decode queries, in one launch.
 
     Quantizing divides by `scale` and saturates at +-448, so only a NaN becomes a NaN.
@@ -60,26 +68,4 @@ def mla_append(
             check_tensor("quant_q", quant_q, q.shape, (FP8,), device, dense_from=0)
     elif not (q is None and q_rope is None and quant_q is None):
         raise ValueError("q and q_rope must be given together, and quant_q needs both")
-    _mla_append(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
-
-
-@mutating_op("mla_append", "kv_cache", "q", "quant_q")
-def _mla_append(
-    latent: torch.Tensor,
-    norm_weight: torch.Tensor,
-    kv_cache: torch.Tensor,
-    cache_rows: torch.Tensor,
-    q: torch.Tensor | None,
-    q_rope: torch.Tensor | None,
-    quant_q: torch.Tensor | None,
-    eps: float,
-    scale: float,
-) -> None:
-    call = MlaAppendCall(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)
-    tiers = {Tier.TRITON: lambda: triton_refusal(kv_cache if quant_q is None else quant_q)}
-    if select_tier("mla_append", latent.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.mla.append.triton import kernel as portable
-
-        portable.run(call)
-    else:
-        mla_append_reference(call)
+    return MlaAppendCall(latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale)

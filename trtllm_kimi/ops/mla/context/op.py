@@ -5,14 +5,26 @@ import torch
 from trtllm_kimi.ops.mla.context.call import MlaContextCall
 from trtllm_kimi.ops.mla.context.reference import mla_context_reference
 from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, check_cache, triton_refusal
+from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_int, check_positive, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
 
 _PORTABLE_HEAD_DIMS = (16, 32, 64, 128)
 
 
+def _portable_refusal(call: MlaContextCall) -> str | None:
+    dims = (call.q.shape[2] - ROPE_DIM, call.out.shape[2])
+    if not set(dims).issubset(_PORTABLE_HEAD_DIMS):
+        return f"key and value sizes must be in {_PORTABLE_HEAD_DIMS}, got {dims}"
+    return triton_refusal(call.kv_cache)
+
+
+@op(
+    Triton("trtllm_kimi.ops.mla.context.triton.launch:run", _portable_refusal),
+    Reference(lambda call: call.out.copy_(mla_context_reference(call))),
+    writes=("out",),
+    empty=lambda call: not call.out.numel(),
+)
 def mla_context(
     q: torch.Tensor,
     kv_b_weight: torch.Tensor,
@@ -25,7 +37,7 @@ def mla_context(
     softmax_scale: float,
     kv_scale: float = 1.0,
     out: torch.Tensor,
-) -> None:
+) -> MlaContextCall:
     """Attend causally from each context's new tokens to its cached rows, which include them.
 
     Rows are expanded to each head's key and value, which costs a third of the absorbed form's
@@ -62,41 +74,7 @@ def mla_context(
     capacity = block_table.numel() * kv_cache.shape[1]
     if not len(q) <= total_kv_len <= capacity:
         raise ValueError(f"total_kv_len must be in [{len(q)}, {capacity}], got {total_kv_len}")
-    if out.numel():
-        _mla_context(
-            q, kv_b_weight, kv_cache, block_table, cu_seqlens, cu_kv_lens, out,
-            total_kv_len, softmax_scale, kv_scale,
-        )  # fmt: skip
-
-
-def _portable_refusal(call: MlaContextCall) -> str | None:
-    dims = (call.q.shape[2] - ROPE_DIM, call.out.shape[2])
-    if not set(dims).issubset(_PORTABLE_HEAD_DIMS):
-        return f"key and value sizes must be in {_PORTABLE_HEAD_DIMS}, got {dims}"
-    return triton_refusal(call.kv_cache)
-
-
-@mutating_op("mla_context", "out")
-def _mla_context(
-    q: torch.Tensor,
-    kv_b_weight: torch.Tensor,
-    kv_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    cu_kv_lens: torch.Tensor,
-    out: torch.Tensor,
-    total_kv_len: int,
-    softmax_scale: float,
-    kv_scale: float,
-) -> None:
-    call = MlaContextCall(
+    return MlaContextCall(
         q, kv_b_weight, kv_cache, block_table, cu_seqlens, cu_kv_lens, out,
         total_kv_len, softmax_scale, kv_scale,
     )  # fmt: skip
-    tiers = {Tier.TRITON: lambda: _portable_refusal(call)}
-    if select_tier("mla_context", q.device, tiers) is Tier.TRITON:
-        from trtllm_kimi.ops.mla.context.triton import launch as portable
-
-        portable.run(call)
-    else:
-        out.copy_(mla_context_reference(call))

@@ -3,15 +3,30 @@
 import torch
 
 from trtllm_kimi.ops.mla.decode import hopper
-from trtllm_kimi.ops.mla.decode.call import MlaDecodeCall, workspace_size
+from trtllm_kimi.ops.mla.decode.call import MlaDecodeCall
 from trtllm_kimi.ops.mla.decode.reference import mla_decode_reference
 from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROW_DIM, check_cache, triton_refusal
+from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_float, check_tensor
-from trtllm_kimi.ops.runtime.library import mutating_op
-from trtllm_kimi.ops.runtime.tiers import Tier, select_tier
+from trtllm_kimi.ops.runtime.cuda import SM90
 
 
+def _run_reference(call: MlaDecodeCall) -> None:
+    call = call.as_chains()
+    call.out.copy_(mla_decode_reference(*call[:6]))
+
+
+@op(
+    Cuda("hopper", SM90, hopper.launches, hopper.refusal),
+    Triton(
+        "trtllm_kimi.ops.mla.decode.triton.launch:run", lambda call: triton_refusal(call.kv_cache)
+    ),
+    Reference(_run_reference),
+    writes=("out", "workspace"),
+    returns="out",
+    empty=lambda call: not call.out.numel(),
+)
 def mla_decode(
     q: torch.Tensor,
     kv_cache: torch.Tensor,
@@ -22,7 +37,7 @@ def mla_decode(
     bmm2_scale: float | torch.Tensor = 1.0,
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
-) -> torch.Tensor:
+) -> MlaDecodeCall:
     """Compute `softmax(bmm1_scale * q @ rows.T) @ rows[:, :512] * bmm2_scale` over paged rows.
 
     Nothing is read back from the device and the grid depends on shapes alone, so a captured call
@@ -50,8 +65,8 @@ def mla_decode(
     _check_inputs(q, kv_cache, block_table, seq_lens)
     q = q.contiguous()
     device, out_shape = q.device, (*q.shape[:-1], LATENT_DIM)
-    bmm1 = _split_scale("bmm1_scale", bmm1_scale, device)
-    bmm2 = _split_scale("bmm2_scale", bmm2_scale, device)
+    bmm1 = _check_scale("bmm1_scale", bmm1_scale, device)
+    bmm2 = _check_scale("bmm2_scale", bmm2_scale, device)
     out_dtypes = FLOAT_DTYPES if q.dtype == FP8 else (q.dtype,)
     if workspace is not None:
         check_tensor("workspace", workspace, ("bytes",), (torch.uint8,), device, dense_from=0)
@@ -60,9 +75,7 @@ def mla_decode(
     else:
         check_tensor("out", out, out_shape, out_dtypes, device, dense_from=0)
         check_apart(out, ("q", "kv_cache", "workspace"), (q, kv_cache, workspace))
-    if out.numel():
-        _mla_decode(q, kv_cache, block_table, seq_lens, *bmm1, *bmm2, out, workspace)
-    return out
+    return MlaDecodeCall(q, kv_cache, block_table, seq_lens, bmm1, bmm2, out, workspace)
 
 
 def _check_inputs(
@@ -80,58 +93,12 @@ def _check_inputs(
         raise ValueError("block_table must have at least one column")
 
 
-def _split_scale(
+def _check_scale(
     name: str, scale: float | torch.Tensor, device: torch.device
-) -> tuple[float, torch.Tensor | None]:
-    """An op schema has no unions, so a scale travels as a float and an optional tensor."""
+) -> float | torch.Tensor:
     if not isinstance(scale, torch.Tensor):
-        return check_float(name, scale), None
+        return check_float(name, scale)
     check_tensor(name, scale, scale.shape, (torch.float32,), device)
     if scale.numel() == 0:
         raise ValueError(f"{name} must not be empty")
-    return 1.0, scale
-
-
-def _own_or_check(workspace: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    size = workspace_size(device)
-    if workspace is None:
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    if workspace.numel() < size:
-        raise ValueError(f"workspace must have at least {size} bytes, got {workspace.numel()}")
-    if workspace.data_ptr() % 16:
-        raise ValueError("workspace must be 16-byte aligned")
-    return workspace
-
-
-@mutating_op("mla_decode", "out", "workspace")
-def _mla_decode(
-    q: torch.Tensor,
-    kv_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    seq_lens: torch.Tensor,
-    bmm1_value: float,
-    bmm1_tensor: torch.Tensor | None,
-    bmm2_value: float,
-    bmm2_tensor: torch.Tensor | None,
-    out: torch.Tensor,
-    workspace: torch.Tensor | None,
-) -> None:
-    if q.dim() == 3:
-        q, out = q.unsqueeze(1), out.unsqueeze(1)
-    bmm1 = bmm1_value if bmm1_tensor is None else bmm1_tensor
-    bmm2 = bmm2_value if bmm2_tensor is None else bmm2_tensor
-    workspace = _own_or_check(workspace, q.device)
-    call = MlaDecodeCall(q, kv_cache, block_table, seq_lens, bmm1, bmm2, out, workspace)
-    refusals = {
-        Tier.HOPPER: lambda: hopper.refusal(call),
-        Tier.TRITON: lambda: triton_refusal(kv_cache),
-    }
-    tier = select_tier("mla_decode", q.device, refusals)
-    if tier is Tier.HOPPER:
-        hopper.run(call)
-    elif tier is Tier.TRITON:
-        from trtllm_kimi.ops.mla.decode.triton import launch as portable
-
-        portable.run(call)
-    else:
-        out.copy_(mla_decode_reference(q, kv_cache, block_table, seq_lens, bmm1, bmm2))
+    return scale

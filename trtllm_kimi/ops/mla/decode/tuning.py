@@ -7,6 +7,7 @@ import triton
 
 from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.tiers import capability
+from trtllm_kimi.ops.runtime.tuning import Rule, Table
 
 
 class Tiling(NamedTuple):
@@ -20,36 +21,33 @@ class Tiling(NamedTuple):
     transposed: bool = False  # Cache rows, not queries, take the matrix unit's 64-wide side.
 
 
-# Timed on Hopper.
 # Loading a page id and then its page halves the pipeline's depth: 5 stages are two tiles in flight.
-# With few queries, transposing is 2x faster in FP8; with many, it is 1.8x slower.
-_FP8_NARROW = Tiling(16, 64, 4, 5, 2, transposed=True)
-_FP8_WIDE = Tiling(64, 64, 8, 5, 1)
-_HALF_NARROW = Tiling(16, 32, 4, 5, 2)
-_HALF_WIDE = Tiling(64, 32, 8, 5, 1)
-# Blackwell's matrix instructions need a 64-wide side. Not timed: chosen to fit shared memory
-# and to keep spills out of the loop.
-_BLACKWELL_FP8 = Tiling(64, 32, 8, 5, 1)
-_BLACKWELL_HALF = Tiling(64, 32, 8, 3, 1)
-# These fit the 99 KB of shared memory of the smallest GPU.
-_SMALL = Tiling(16, 32, 4, 2, 2)
-_FLOAT32 = Tiling(16, 16, 8, 1, 2)
+TILING = Table(
+    Rule(
+        Tiling(16, 16, 8, 1, 2), "fits the smallest GPU's 99 KB", lambda f: f.dtype == torch.float32
+    ),
+    Rule(
+        lambda f: Tiling(64, 32, 8, 5 if f.dtype == FP8 else 3, 1),
+        "Blackwell needs a 64-wide side; not timed, but it fits and keeps spills out of the loop",
+        lambda f: f.generation == 10,
+    ),
+    Rule(Tiling(16, 32, 4, 2, 2), "fits the smallest GPU's 99 KB", lambda f: f.generation != 9),
+    Rule(
+        Tiling(16, 64, 4, 5, 2, transposed=True),
+        "transposing is 2x faster with few queries",
+        lambda f: f.dtype == FP8 and f.rows <= 16,
+    ),
+    Rule(Tiling(64, 64, 8, 5, 1), "and 1.8x slower with many", lambda f: f.dtype == FP8),
+    Rule(Tiling(16, 32, 4, 5, 2), "timed on Hopper", lambda f: f.rows <= 16),
+    Rule(Tiling(64, 32, 8, 5, 1), "timed on Hopper"),
+)
 
 
 def choose_tiling(rows: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     """Return the tiling for `rows` = Q * H queries a request."""
-    fp8 = dtype == FP8
     # The interpreter takes Hopper's tiles, so that tests without a GPU cover those.
     generation = capability(device)[0] or (9 if triton.knobs.runtime.interpret else 0)
-    if dtype == torch.float32:
-        return _FLOAT32
-    if generation == 10:
-        return _BLACKWELL_FP8 if fp8 else _BLACKWELL_HALF
-    if generation != 9:
-        return _SMALL
-    if rows <= 16:
-        return _FP8_NARROW if fp8 else _HALF_NARROW
-    return _FP8_WIDE if fp8 else _HALF_WIDE
+    return TILING.choose(rows=rows, dtype=dtype, generation=generation)
 
 
 class MergeTiling(NamedTuple):
@@ -60,6 +58,11 @@ class MergeTiling(NamedTuple):
     columns: int
 
 
-def choose_merge_tiling(batch: int, splits: int) -> MergeTiling:
-    """A small batch has many parts a request, and needs narrow programs to fill the GPU."""
-    return MergeTiling(32, 1, 128) if splits > 8 * batch else MergeTiling(2, 4, 512)
+MERGE_TILING = Table(
+    Rule(
+        MergeTiling(32, 1, 128),
+        "a small batch has many parts a request, and needs narrow programs to fill the GPU",
+        lambda f: f.splits > 8 * f.batch,
+    ),
+    Rule(MergeTiling(2, 4, 512), "whole rows"),
+)

@@ -9,11 +9,12 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import torch
 
+_OUT_OF_MEMORY = 2  # CUresult
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
@@ -51,13 +52,11 @@ class Function:
         self._attribute_buffer = ctypes.create_string_buffer(b"".join(attributes))
         self._attributes = (ctypes.addressof(self._attribute_buffer), len(attributes))
 
-        module, self._handle, size = c_void_p(), c_void_p(), c_size_t()
+        module, self._handle = c_void_p(), c_void_p()
         with _context(self._index):
             _call("cuModuleLoadData", byref(module), cubin)
             _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-            _call("cuFuncGetParamInfo", self._handle, c_size_t(0), byref(c_size_t()), byref(size))
-        self.params_bytes = size.value
 
     def launch(self, grid: Sequence[int], params: bytes) -> None:
         """Queue the kernel on torch's current stream of its device."""
@@ -125,7 +124,8 @@ def _call(function: str, *arguments: Any) -> None:
     if status := call(*arguments):
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
-        raise DriverError(f"{function} failed with {(name.value or b'%d' % status).decode()}")
+        error = MemoryError if status == _OUT_OF_MEMORY else DriverError
+        raise error(f"{function} failed with {(name.value or b'%d' % status).decode()}")
 
 
 def _index_of(device: torch.device) -> int:

@@ -1,16 +1,15 @@
 """One variant of a CUDA kernel: built on first use, then launched with little host work."""
 
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from trtllm_kimi.ops.runtime.cuda import compiler, driver
+from trtllm_kimi.ops.runtime.cuda.launch import Launch, Launcher
 
-# A struct is padded to its alignment, which is at most a tensor map's.
-_MAX_PADDING = 64
+loaded_variants: list[str] = []
 
 
 @dataclass(eq=False)
@@ -20,10 +19,8 @@ class Kernel:
     Making one does no work. Keep it, as it holds the loaded code.
 
     Attributes:
-        source: The .cu file. It may include <ptx.cuh> and the .cuh files beside it.
+        source: The file, with its architecture and its functions' structs.
         name: The function's name.
-        params: The fields of its struct as a native `struct` format: "128s" is a tensor map
-            (these come first, being aligned to 64 bytes), "P" a pointer, "q" an i64.
         threads: The threads of a block.
         shared_bytes: A block's dynamic shared memory.
         defines: Macros that select the variant.
@@ -32,52 +29,55 @@ class Kernel:
             `wait_for_previous_kernel()` before it touches global memory.
     """
 
-    source: Path
+    source: compiler.Source
     name: str
-    params: str
     threads: int
     shared_bytes: int = 0
     defines: Mapping[str, int] = field(default_factory=dict)
     cluster: int = 1
     overlap: bool = False
-    _loaded: dict[torch.device, tuple[driver.Function, struct.Struct]] = field(
+    _loaded: dict[torch.device, driver.Function] = field(
         default_factory=dict, init=False, repr=False
     )
     _failures: dict[torch.device, str] = field(default_factory=dict, init=False, repr=False)
 
     def refusal(self, device: torch.device) -> str | None:
-        """Build and load the kernel, once. Return why that failed, or None."""
-        if device not in self._loaded and device not in self._failures:
-            try:
-                self._load(device)
-            except (compiler.BuildError, driver.DriverError, OSError) as error:
-                self._failures[device] = f"{self.name} could not be built: {error}"
+        """Build and load the kernel, once. Return why that failed, or None.
+
+        After a lack of memory, which may pass, the next call tries again.
+        """
+        if device in self._loaded or device in self._failures:
+            return self._failures.get(device)
+        try:
+            self._function(device)
+        except MemoryError as error:
+            return f"{self.name} could not be loaded for now: {error}"
+        except (compiler.BuildError, driver.DriverError, OSError) as error:
+            self._failures[device] = f"{self.name} could not be built: {error}"
         return self._failures.get(device)
 
-    def launch(
-        self, device: torch.device, grid: tuple[int, int, int], *fields: int | float | bytes
-    ) -> None:
-        """Queue `grid` blocks on torch's current stream. Pointers are given as addresses."""
-        function, layout = self._loaded.get(device) or self._load(device)
-        function.launch(grid, layout.pack(*fields))
+    def bind(self, device: torch.device, grid: tuple[int, int, int], /, **fields: Any) -> Launch:
+        """Describe a launch of `grid` blocks, with a value for every field of the struct."""
+        params, values = self.source.functions[self.name], list[Any]()
+        params.flatten(fields, values)
+        return Launch(self._function(device), device, grid, params, values)
+
+    def launch(self, device: torch.device, grid: tuple[int, int, int], /, **fields: Any) -> None:
+        """Queue a launch on torch's current stream."""
+        Launcher.once([self.bind(device, grid, **fields)])
 
     def resident_blocks(self, device: torch.device) -> int:
         """Return how many blocks the device can run at once. This asks the driver: keep it."""
-        function, _ = self._loaded.get(device) or self._load(device)
-        return function.resident_blocks()
+        return self._function(device).resident_blocks()
 
-    def _load(self, device: torch.device) -> tuple[driver.Function, struct.Struct]:
-        function = load_function(self, device)
-        packed = struct.calcsize(self.params)
-        padding = function.params_bytes - packed
-        if not 0 <= padding < _MAX_PADDING:
-            raise compiler.BuildError(
-                f"{self.name} takes {function.params_bytes} bytes, but its format packs {packed}"
-            )
-        # On a slice of a GPU, a kernel may load and yet have no room for one cluster.
-        if function.resident_blocks() == 0:
-            raise compiler.BuildError(f"{device} has no room for {self.name}'s blocks")
-        self._loaded[device] = function, struct.Struct(f"{self.params}{padding}x")
+    def _function(self, device: torch.device) -> driver.Function:
+        if device not in self._loaded:
+            function = load_function(self, device)
+            # On a slice of a GPU, a kernel may load and yet have no room for one cluster.
+            if function.resident_blocks() == 0:
+                raise compiler.BuildError(f"{device} has no room for {self.name}'s blocks")
+            self._loaded[device] = function
+            loaded_variants.append(f"{self.name} {dict(self.defines)}")
         return self._loaded[device]
 
 

@@ -26,7 +26,7 @@ from tests.prefill_cases import (
     run_in_place,
     with_snapshots,
 )
-from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, chunk_table
+from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, chunk_table, tuning
 
 pytestmark = pytest.mark.emulated
 
@@ -196,13 +196,10 @@ def test_plan(tuned_backend, snapshots):
 
 @pytest.mark.parametrize("planned", [False, True])
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_small_tiles_of_the_portable_kernels(backend, planned, monkeypatch):
-    from trtllm_kimi.ops.delta_rule.prefill import tuning
-
-    tiles = tuning.PortableConfig(32, 64, 2, 64, 4, 2)
-    monkeypatch.setattr(tuning, "portable_config", lambda *_: tiles)
+def test_small_tiles_of_the_portable_kernels(backend, planned):
     plan = KdaPrefillPlan.build([1, 97], backend.device) if planned else None
-    check(make_case(backend, [1, 97]) | {"plan": plan})
+    with tuning.PORTABLE.override(tuning.PortableConfig(32, 64, 2, 64, 4, 2)):
+        check(make_case(backend, [1, 97]) | {"plan": plan})
 
 
 def test_chunk_table():

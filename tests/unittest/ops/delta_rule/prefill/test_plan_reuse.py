@@ -1,4 +1,4 @@
-"""A step's layers share one plan, which remembers the tuned launch. Each still gets its result."""
+"""A step's layers repeat the first one's remembered launch. Each still gets its result."""
 
 import pytest
 import torch

@@ -8,12 +8,14 @@ import torch
 from tests.generation import GDN, K3, Layer, Speculating
 from trtllm_kimi.ops.delta_rule.step import kda_decode
 from trtllm_kimi.ops.delta_rule.step.hopper import launch
+from trtllm_kimi.ops.delta_rule.step.tuning import HOPPER_PARTS
 from trtllm_kimi.ops.runtime.cuda.compiler import compile_cubin
 
 
 @pytest.fixture(params=[1, 2, 4], ids="{}-parts".format)
-def parts(request, monkeypatch):
-    monkeypatch.setattr(launch, "_parts_log2", lambda *_: request.param.bit_length() - 1)
+def parts(request):
+    with HOPPER_PARTS.override(request.param):
+        yield
 
 
 @pytest.mark.parametrize(

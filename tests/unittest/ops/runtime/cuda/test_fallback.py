@@ -8,7 +8,7 @@ import torch
 from tests.numerics import same_bits
 from tests.op_calls import valid_calls
 from trtllm_kimi.ops import KdaPrefillPlan, kda_decode, kda_prefill, kda_verify, mla_decode
-from trtllm_kimi.ops.runtime import tiers
+from trtllm_kimi.ops.runtime import OpKernel
 from trtllm_kimi.ops.runtime.cuda import compiler
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier, record_tiers
 
@@ -28,9 +28,10 @@ def broken_compiler(monkeypatch):
     pytest.importorskip("cuda.bindings")
     pytest.importorskip("triton")
     monkeypatch.setattr(compiler, "_FLAGS", ("--no-such-flag",))
-    monkeypatch.setattr(tiers, "_is_built_for", lambda tier, device: True)
+    monkeypatch.setattr(OpKernel, "runs_on", lambda kernel, device: True)
     forget_kernels()
-    yield
+    with force_tier(None):  # which hides the launches remembered so far
+        yield
     forget_kernels()
 
 

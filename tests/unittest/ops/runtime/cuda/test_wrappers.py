@@ -6,9 +6,25 @@ import pytest
 import torch
 
 from tests.emulator import EmulationError, emulate_hopper
-from trtllm_kimi.ops.runtime.cuda import Kernel, tensor_map
+from trtllm_kimi.ops.runtime.cuda import (
+    POINTER,
+    SM90,
+    TENSOR_MAP,
+    Kernel,
+    Source,
+    Struct,
+    tensor_map,
+)
 
 HERE = Path(__file__).parent
+BUFFERS = Struct({"in out": POINTER})
+PROBES = Source(
+    HERE / "probes.cu",
+    SM90,
+    dict.fromkeys(["warp_matrices", "conversions", "faulty"], BUFFERS)
+    | {"multicast": Struct({"from to": TENSOR_MAP})},
+)
+PRODUCT = Source(HERE / "product.cu", SM90, {"product": Struct({"a b": TENSOR_MAP, "d": POINTER})})
 OPERANDS = [torch.bfloat16, torch.float16, torch.float8_e4m3fn]
 ONE_BLOCK = (1, 1, 1)
 
@@ -20,8 +36,8 @@ def small_integers(*shape):
 
 def run_probe(name, threads, words, out_words, device):
     words, out = words.to(device), torch.zeros(out_words, dtype=torch.int32, device=device)
-    kernel = Kernel(HERE / "probes.cu", name, "PP", threads, shared_bytes=2048)
-    kernel.launch(device, ONE_BLOCK, words.data_ptr(), out.data_ptr())
+    kernel = Kernel(PROBES, name, threads, shared_bytes=2048)
+    kernel.launch(device, ONE_BLOCK, **{"in": words, "out": out})
     return out.cpu()
 
 
@@ -52,8 +68,8 @@ def test_wgmma_layouts(hopper_device, dtype, columns, width, b_layout):
         "TRANSPOSE_B": b_layout == "mn",
     }
     d = torch.full((64, columns), torch.nan, device=device)
-    kernel = Kernel(HERE / "product.cu", "product", "128s128sP", 128, 32 << 10, defines)
-    kernel.launch(device, ONE_BLOCK, *maps, d.data_ptr())
+    kernel = Kernel(PRODUCT, "product", 128, 32 << 10, defines)
+    kernel.launch(device, ONE_BLOCK, a=maps[0], b=maps[1], d=d)
     assert torch.equal(d.cpu(), a @ b.T)
 
 
@@ -85,8 +101,8 @@ def test_multicast_reaches_both_blocks_and_pads_with_zeros(hopper_device):
     planes = torch.full((2, 15, 16), torch.nan, device=device)
     source = tensor_map(rows, (16, 13), (16,), (16, 8), swizzle=64)
     target = tensor_map(planes, (16, 15, 2), (16, 240), (16, 16, 1), swizzle=64)
-    kernel = Kernel(HERE / "probes.cu", "multicast", "128s128s", 32, 2048, cluster=2, overlap=True)
-    kernel.launch(device, (2, 1, 1), source, target)
+    kernel = Kernel(PROBES, "multicast", 32, 2048, cluster=2, overlap=True)
+    kernel.launch(device, (2, 1, 1), **{"from": source, "to": target})
     assert torch.equal(planes, torch.nn.functional.pad(rows, (0, 0, 0, 2)).expand(2, -1, -1))
 
 

@@ -1,9 +1,9 @@
 """Triton kernels for the width-4 causal convolution."""
 
-import torch
 import triton
 import triton.language as tl
 
+from trtllm_kimi.ops.delta_rule.conv.call import ConvDecodeCall, ConvPrefillCall
 from trtllm_kimi.ops.delta_rule.conv.triton.window import (
     HISTORY,
     convolve,
@@ -172,19 +172,10 @@ def _conv_decode_kernel(
     store_window(window_ptr, channels, window, mask & real)
 
 
-def conv_prefill(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    conv_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    has_initial_states: torch.Tensor | None,
-    initial_state_indices: torch.Tensor,
-    snapshot_positions: torch.Tensor | None,
-    snapshot_indices: torch.Tensor | None,
-    out: torch.Tensor,
-) -> None:
+def conv_prefill(call: ConvPrefillCall) -> None:
     """Launch the prefill kernel on checked arguments."""
+    x, weight, conv_pool, state_indices, cu_seqlens, has_initial_states = call[:6]
+    initial_state_indices, snapshot_positions, snapshot_indices, out = call[6:]
     tokens, channels = x.shape
     sequences = state_indices.shape[0]
     if snapshot_positions is None or snapshot_indices is None:
@@ -217,14 +208,9 @@ def conv_prefill(
     )
 
 
-def conv_decode(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    conv_pool: torch.Tensor,
-    state_indices: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
+def conv_decode(call: ConvDecodeCall) -> None:
     """Launch the decode kernel on checked arguments."""
+    x, weight, conv_pool, state_indices, out = call
     batch, channels = x.shape
     block = 256
     _conv_decode_kernel[(batch, -(-channels // block))](

@@ -1,8 +1,9 @@
 """The Triton kernel for the gated RMSNorm."""
 
-import torch
 import triton
 import triton.language as tl
+
+from trtllm_kimi.ops.delta_rule.norm.call import NormCall
 
 # Elements and warps a program.
 TILE, WARPS = 1024, 4
@@ -56,15 +57,9 @@ def _gated_rms_norm_kernel(
     tl.store(out_ptr + tokens * out_stride + offsets, result, mask)
 
 
-def launch(
-    x: torch.Tensor,
-    gate: torch.Tensor,
-    weight: torch.Tensor,
-    eps: float,
-    activation: str,
-    out: torch.Tensor,
-) -> None:
+def launch(call: NormCall) -> None:
     """Launch the kernel on checked arguments."""
+    x, gate, weight, eps, activation, out = call
     tokens, heads, size = x.shape
     columns = 1 << (size - 1).bit_length()
     rows = max(1, TILE // columns)

@@ -1,5 +1,5 @@
 """The tuned tier of `kda_prefill`, for Hopper."""
 
-from trtllm_kimi.ops.delta_rule.prefill.hopper.launch import Launcher, refusal
+from trtllm_kimi.ops.delta_rule.prefill.hopper.launch import launches, refusal
 
-__all__ = ["Launcher", "refusal"]
+__all__ = ["launches", "refusal"]

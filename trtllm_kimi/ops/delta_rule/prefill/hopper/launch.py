@@ -2,16 +2,29 @@
 
 import enum
 import functools
-import struct
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import KdaInputs
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
-from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import SCAN_BLOCKS, Cut, choose_cut
-from trtllm_kimi.ops.runtime.cuda import Kernel, driver
+from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, SCAN_BLOCKS, Cut
+from trtllm_kimi.ops.runtime.cuda import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    SM90,
+    TENSOR_MAP,
+    Array,
+    Kernel,
+    Launch,
+    Scratch,
+    Source,
+    Struct,
+    tensor_map,
+)
+from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
 HEAD_SIZE = 128
@@ -23,8 +36,24 @@ _REAL_DTYPES = (torch.bfloat16, torch.float32)
 
 # The structs of params.cuh.
 _PIECE_BYTES = HEAD_SIZE * (6 * HEAD_SIZE + 4)
-_ARGUMENTS = struct.Struct("Pq" * 12 + "4q10i2fi")  # `Params` from `g` on
-_PARAMS = f"640s2Pi4x{_ARGUMENTS.size}s"
+_TYPED = Struct({"data": POINTER, "element_bytes": I64})
+_PARAMS = Struct(
+    {
+        "inputs": Array(TENSOR_MAP, 4),
+        "outputs": TENSOR_MAP,
+        "pieces progress": POINTER,
+        "second_pass": I32,
+        "g out pool beta a_log dt_bias": _TYPED,
+        "state_indices cu_seqlens resumed source_indices": _TYPED,
+        "snapshot_positions snapshot_indices": _TYPED,
+        "g_pitch out_pitch pool_pitch beta_pitch": I64,
+        "piece_tokens least_pieces places tokens heads rows slots snapshots": I32,
+        "normalize beta_is_raw": I32,
+        "scale lower_bound": F32,
+        "group": I32,
+    }
+)
+_SOURCE = Source(Path(__file__).with_name("prefill.cu"), SM90, {"kda_prefill_chunks": _PARAMS})
 
 
 class Gate(enum.IntEnum):
@@ -40,9 +69,8 @@ class Gate(enum.IntEnum):
 def chunks_kernel(gate: Gate, any_decay: bool, per_head: bool) -> Kernel:
     """Return the kernel's variant for a gate, which is GDN's if there is one `per_head`."""
     return Kernel(
-        Path(__file__).with_name("prefill.cu"),
+        _SOURCE,
         "kda_prefill_chunks",
-        _PARAMS,
         threads=512,
         shared_bytes=_SHARED_BYTES,
         defines={
@@ -76,65 +104,62 @@ def refusal(call: PrefillCall) -> str | None:
     return _kernel_for(x).refusal(out.device)
 
 
-class Launcher:
-    """Launches a call that `refusal` accepts, and any other that differs in addresses alone.
-
-    It keeps no tensor. There is one kernel, or two if a sequence may be cut.
-    """
-
-    def __init__(self, call: PrefillCall) -> None:
-        x, out, pool = call.inputs, call.out, call.state_pool
-        tokens, heads, _ = out.shape
-        rows = call.state_indices.shape[0]
-        cut = _cut_for(call)
-        places = cut.places(tokens, rows) if cut else 0
-        self.device = out.device
-        self._kernel = _kernel_for(x)
-        # find_task in task.cuh has the blocks' order.
-        self._grids = [((max(places - 1, 0) + rows + 1) * heads, 1, 1)]
-        if cut:
-            self._grids.append(((SCAN_BLOCKS + places - 1) * heads, 1, 1))
-        self._pieces_bytes = places * heads * _PIECE_BYTES
-        self._scratch_bytes = self._pieces_bytes + 4 * (heads + places)
-        self._per_head = _has_gate_per_head(x)
-        self._tokens = tokens
-        self._map_rows = tuple((t.shape[1], t.stride(0) * t.itemsize) for t in _tiled(x, out))
-        snapshots = 0 if call.snapshot_positions is None else call.snapshot_positions.shape[1]
-        self._arguments: list[float] = [
-            *(size for t in call.tensors()[3:] for size in (0, 0 if t is None else t.itemsize)),
-            *(tensor.stride(0) for tensor in (x.g, out, pool, x.beta)),
-            *(cut or (1, 1)), places, tokens, heads, rows, pool.shape[0], snapshots,
-            x.use_qk_l2norm, x.use_beta_sigmoid, x.scale, x.lower_bound or 0.0,
-            heads // x.q.shape[1],
-        ]  # fmt: skip
-
-    def __call__(self, tensors: Sequence[torch.Tensor | None]) -> bool:
-        """Take `PrefillCall.tensors()`. Return False, with nothing done, if one is misaligned."""
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        q, k, v, g, out, pool = addresses[:6]
-        if self._per_head:
-            g = v  # as in `_tiled`
-        if (q | k | v | g | out | pool) % _ALIGNMENT:
-            return False
-        device = self.device
-        maps = _tensor_maps(device, (q, k, v, g, out), self._tokens, self._map_rows)
-        fields = self._arguments.copy()
-        fields[:24:2] = addresses[3:]
-        arguments = _ARGUMENTS.pack(*fields)
-        pieces = progress = 0
-        if self._pieces_bytes:
-            scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
-            pieces = scratch.data_ptr()
-            progress = pieces + self._pieces_bytes
-        for second_pass, grid in enumerate(self._grids):
-            self._kernel.launch(device, grid, maps, pieces, progress, second_pass, arguments)
-        return True
+def launches(call: PrefillCall) -> list[Launch]:
+    """Describe one launch, or two if a sequence may be cut."""
+    x, out, pool = call.inputs, call.out, call.state_pool
+    tokens, heads, _ = out.shape
+    rows = call.state_indices.shape[0]
+    cut = _cut_for(call)
+    places = cut.places(tokens, rows) if cut else 0
+    # find_task in task.cuh has the blocks' order.
+    blocks = [max(places - 1, 0) + rows + 1, *([SCAN_BLOCKS + places - 1] if cut else [])]
+    q, k, v, g, outputs = map(_tensor_map, _tiled(x, out))
+    fields = dict(
+        inputs=(k, q, g, v),
+        outputs=outputs,
+        pieces=Scratch(places * heads * _PIECE_BYTES) if places else None,
+        progress=Scratch(4 * (heads + places)) if places else None,
+        g=_typed(x.g),
+        out=_typed(out),
+        pool=_typed(pool),
+        beta=_typed(x.beta),
+        a_log=_typed(x.A_log),
+        dt_bias=_typed(x.dt_bias),
+        state_indices=_typed(call.state_indices),
+        cu_seqlens=_typed(call.cu_seqlens),
+        resumed=_typed(call.has_initial_states),
+        source_indices=_typed(call.initial_state_indices),
+        snapshot_positions=_typed(call.snapshot_positions),
+        snapshot_indices=_typed(call.snapshot_indices),
+        g_pitch=x.g.stride(0),
+        out_pitch=out.stride(0),
+        pool_pitch=pool.stride(0),
+        beta_pitch=x.beta.stride(0),
+        **(cut or Cut(1, 1))._asdict(),
+        places=places,
+        tokens=tokens,
+        heads=heads,
+        rows=rows,
+        slots=pool.shape[0],
+        snapshots=0 if call.snapshot_positions is None else call.snapshot_positions.shape[1],
+        normalize=x.use_qk_l2norm,
+        beta_is_raw=x.use_beta_sigmoid,
+        scale=x.scale,
+        lower_bound=x.lower_bound or 0.0,
+        group=heads // x.q.shape[1],
+    )
+    return [
+        _kernel_for(x).bind(out.device, (count * heads, 1, 1), second_pass=index, **fields)
+        for index, count in enumerate(blocks)
+    ]
 
 
 def _cut_for(call: PrefillCall) -> Cut | None:
     tokens, heads, _ = call.out.shape
     rows = call.state_indices.shape[0]
-    cut = choose_cut(tokens, rows, heads, multiprocessor_count(call.out.device)) if rows else None
+    cut = CUT.choose(
+        tokens=tokens, rows=rows, heads=heads, blocks=multiprocessor_count(call.out.device)
+    )
     # A plan only saves launches that would find no work, so results do not depend on it.
     if cut and call.plan and max(call.plan.lengths) < cut.piece_tokens * cut.least_pieces:
         return None
@@ -159,21 +184,14 @@ def _kernel_for(x: KdaInputs) -> Kernel:
     return chunks_kernel(gate, per_head or bound is None or bound < _SPLIT_BOUND, per_head)
 
 
-# A step's layers mostly get the same few addresses from the allocator.
-@functools.lru_cache(maxsize=256)
-def _tensor_maps(
-    device: torch.device, addresses: tuple[int, ...], tokens: int, rows: tuple[tuple[int, int], ...]
-) -> bytes:
-    """Describe q, k, v, g and out in the order of `Params`. An fp32 g's map goes unused.
+def _typed(tensor: torch.Tensor | None) -> dict[str, object]:
+    return dict(data=tensor, element_bytes=0 if tensor is None else tensor.itemsize)
 
-    `rows` holds each one's heads, and its pitch in bytes.
-    """
+
+def _tensor_map(tensor: torch.Tensor) -> TensorMap | None:
+    """View the tensor as bf16 [T, heads * 128]. An fp32 g's map goes unused."""
+    tokens, heads, _ = tensor.shape
+    sizes, pitch = (heads * HEAD_SIZE, tokens), tensor.stride(0) * tensor.itemsize // 2
     if not tokens:
-        return b""
-    q, k, v, g, out = (
-        driver.encode_tensor_map(
-            device, address, 2, (heads * HEAD_SIZE, tokens), (pitch,), (64, 16), 128, 128
-        )
-        for address, (heads, pitch) in zip(addresses, rows, strict=True)
-    )
-    return k + q + g + v + out
+        return None
+    return tensor_map(tensor, sizes, (pitch,), (64, 16), swizzle=128, element_bytes=2)

@@ -1,4 +1,4 @@
-// The prefill kernel's variants and arguments. launch.py packs the same fields in the same order.
+// The prefill kernel's variants and arguments. launch.py names the same fields.
 #pragma once
 #include <ptx.cuh>
 

@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+from trtllm_kimi.ops.runtime.tuning import Rule, Table
+
 # One lane of the scan looks at each place.
 _MAX_PLACES = 32
 # The first two pieces and the last one need no map, so with fewer nothing runs side by side.
@@ -28,6 +30,12 @@ class Cut(NamedTuple):
         """Return the places that pieces may need. Only a first row is sure to start on a pair."""
         pair_tokens = 2 * self.piece_tokens
         return 2 * (tokens // pair_tokens if rows == 1 else -(-tokens // pair_tokens))
+
+
+CUT = Table(
+    Rule(None, "there is nothing to cut", lambda f: not f.rows),
+    Rule(lambda f: choose_cut(f.tokens, f.rows, f.heads, f.blocks), "the cost model's best"),
+)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """The portable tier of `kda_prefill`: prepare all chunks at once, then run each row."""
 
 import torch
+import triton
 
 from trtllm_kimi.ops.delta_rule.prefill import tuning
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
@@ -8,18 +9,7 @@ from trtllm_kimi.ops.delta_rule.prefill.plan import CHUNK_SIZE
 from trtllm_kimi.ops.delta_rule.prefill.triton.pieces import cut_at_snapshots
 from trtllm_kimi.ops.delta_rule.prefill.triton.prepare import prepare_chunks
 from trtllm_kimi.ops.delta_rule.prefill.triton.recurrence import run_chunks
-
-HEAD_SIZES = (32, 64, 128, 256)
-
-
-def refusal(call: PrefillCall) -> str | None:
-    """Say why these kernels cannot take the call, if they cannot."""
-    sizes = call.state_pool.shape[2:]
-    if sizes[0] not in HEAD_SIZES or sizes[1] not in HEAD_SIZES:
-        return f"head sizes must be among {HEAD_SIZES}, got {tuple(sizes)}"
-    if torch.float64 in (call.out.dtype, call.state_pool.dtype):
-        return "it does not compute in float64"
-    return None
+from trtllm_kimi.ops.runtime.tiers import capability
 
 
 def run(call: PrefillCall) -> None:
@@ -32,7 +22,13 @@ def run(call: PrefillCall) -> None:
     q, k, v, g, beta = inputs[:5]
     tokens, heads, value_size = v.shape
     _, key_heads, key_size = q.shape
-    config = tuning.portable_config(key_size, value_size, v.dtype, v.device)
+    config = tuning.PORTABLE.choose(
+        key_size=key_size,
+        value_size=value_size,
+        dtype=v.dtype,
+        generation=capability(v.device)[0],
+        interpreted=triton.knobs.runtime.interpret,
+    )
     bounds, piece_slots, row_pieces = _pieces(call)
     chunks = tokens // config.chunk + rows * row_pieces
     # A token's row: q_in, k_in, k_out [K each], then qk and solve [chunk each].

@@ -2,9 +2,10 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
+
+from trtllm_kimi.ops.delta_rule.reset.call import ResetCall
 
 BLOCK = 8192
 
@@ -33,13 +34,9 @@ def _reset_rows_kernel(
             tl.store(conv_ptr + slot * conv_stride + offsets, 0.0, offsets < conv_size)
 
 
-def reset(
-    recurrent_states: torch.Tensor,
-    state_indices: torch.Tensor,
-    has_initial_states: torch.Tensor,
-    conv_states: torch.Tensor | None,
-) -> None:
+def reset(call: ResetCall) -> None:
     """Launch the kernel on checked arguments."""
+    recurrent_states, state_indices, has_initial_states, conv_states = call
     state_size = math.prod(recurrent_states.shape[1:])
     conv_size = 0 if conv_states is None else math.prod(conv_states.shape[1:])
     conv_stride = 0 if conv_states is None else conv_states.stride(0)

@@ -1,5 +1,5 @@
 """The tuned Hopper tier of `kda_decode` and `kda_verify`."""
 
-from trtllm_kimi.ops.delta_rule.step.hopper.launch import refusal, run
+from trtllm_kimi.ops.delta_rule.step.hopper.launch import launches, refusal
 
-__all__ = ["refusal", "run"]
+__all__ = ["launches", "refusal"]

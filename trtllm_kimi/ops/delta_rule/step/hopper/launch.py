@@ -7,11 +7,33 @@ from typing import NamedTuple
 import torch
 
 from trtllm_kimi.ops.delta_rule.step.call import StepCall
-from trtllm_kimi.ops.runtime.cuda import Kernel
+from trtllm_kimi.ops.delta_rule.step.tuning import HOPPER_PARTS
+from trtllm_kimi.ops.runtime.cuda import (
+    BOOL,
+    F32,
+    I32,
+    I64,
+    POINTER,
+    SM90,
+    Kernel,
+    Launch,
+    Source,
+    Struct,
+)
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_SOURCE = Path(__file__).with_name("kernel.cu")
-_STEP = "Pq" * 11 + "6P q 3f 4i 5?"  # struct Step
+_ROWS = Struct({"base": POINTER, "pitch": I64})
+_STEP = Struct(
+    {
+        "q k v g beta out output_gate windows conv_inputs records states": _ROWS,
+        "A_log dt_bias norm_weight taps slots accepted": POINTER,
+        "num_slots": I64,
+        "lower_bound scale norm_eps": F32,
+        "heads count group_log2 parts_log2": I32,
+        "bounded gate_per_head silu_gate wide_slots wide_accepted": BOOL,
+    }
+)
+_SOURCE = Source(Path(__file__).with_name("kernel.cu"), SM90, {"kda_step": _STEP})
 _SIZE = 128
 _GROUPS = (1, 2, 4, 8)
 _LARGEST_CLUSTER = 8
@@ -56,7 +78,7 @@ def kernels(variant: Variant) -> tuple[Kernel, ...]:
     splits = [parts for parts in (1, 2, 4) if parts * 16 * defines["THREAD_ROWS"] <= _SIZE]
     clusters = map(variant.cluster, splits)
     return tuple(
-        Kernel(_SOURCE, "kda_step", _STEP, _SIZE, shared_bytes, defines, cluster, overlap=True)
+        Kernel(_SOURCE, "kda_step", _SIZE, shared_bytes, defines, cluster, overlap=True)
         for cluster in clusters
         if cluster <= _LARGEST_CLUSTER
     )
@@ -87,51 +109,58 @@ def refusal(call: StepCall, drafts: Drafts = None) -> str | None:
     return _build_failure(kernels(_variant(call, drafts)), pool.device)
 
 
-def run(call: StepCall, drafts: Drafts = None) -> None:
-    """Launch the kernel."""
+def launches(call: StepCall, drafts: Drafts = None) -> list[Launch]:
+    """Describe the one launch."""
     inputs, pool, slots = call.inputs, call.state_pool, call.state_indices
     batch, (num_slots, heads, _, _), device = slots.shape[0], pool.shape, pool.device
     if batch == 0:
-        return
+        return []
     steps, conv_inputs, accepted = drafts or (None, None, None)
-    rows: list[int] = []
-    for x in (*inputs[:5], call.out, call.output_gate, call.conv_pool, conv_inputs, steps):
-        rows += (0, 0) if x is None else (x.data_ptr(), x.stride(0))
-    vectors = (inputs.A_log, inputs.dt_bias, call.norm_weight, call.conv_weight, slots, accepted)
     variant = _variant(call, drafts)
     choices = kernels(variant)
-    parts_log2 = min(_parts_log2(batch * heads, variant, device), len(choices) - 1)
-    choices[parts_log2].launch(
+    parts = HOPPER_PARTS.choose(
+        verify=drafts is not None,
+        bf16_pool=variant.bf16_pool,
+        heads=batch * heads,
+        blocks=choices[0].defines["BLOCKS"],
+        multiprocessors=multiprocessor_count(device),
+    )
+    parts_log2 = min(parts.bit_length(), len(choices)) - 1
+    launch = choices[parts_log2].bind(
         device,
         (heads << parts_log2, batch, 1),
-        *rows,
-        pool.data_ptr(),
-        pool.stride(0) // 4,
-        *map(_address, vectors),
-        num_slots,
-        inputs.lower_bound or 0.0,
-        inputs.scale,
-        call.norm_eps,
-        heads,
-        call.out.shape[0] // batch,
-        variant.group.bit_length() - 1,
-        parts_log2,
-        inputs.lower_bound is not None,
-        inputs.g.dim() == 2,
-        call.gate_activation == "silu",
-        slots.dtype == torch.int64,
-        accepted is not None and accepted.dtype == torch.int64,
+        **{name: _rows(getattr(inputs, name)) for name in ("q", "k", "v", "g", "beta")},
+        out=_rows(call.out),
+        output_gate=_rows(call.output_gate),
+        windows=_rows(call.conv_pool),
+        conv_inputs=_rows(conv_inputs),
+        records=_rows(steps),
+        states=dict(base=pool, pitch=pool.stride(0) // 4),
+        A_log=inputs.A_log,
+        dt_bias=inputs.dt_bias,
+        norm_weight=call.norm_weight,
+        taps=call.conv_weight,
+        slots=slots,
+        accepted=accepted,
+        num_slots=num_slots,
+        lower_bound=inputs.lower_bound or 0.0,
+        scale=inputs.scale,
+        norm_eps=call.norm_eps,
+        heads=heads,
+        count=call.out.shape[0] // batch,
+        group_log2=variant.group.bit_length() - 1,
+        parts_log2=parts_log2,
+        bounded=inputs.lower_bound is not None,
+        gate_per_head=inputs.g.dim() == 2,
+        silu_gate=call.gate_activation == "silu",
+        wide_slots=slots.dtype == torch.int64,
+        wide_accepted=accepted is not None and accepted.dtype == torch.int64,
     )
+    return [launch]
 
 
-def _parts_log2(heads: int, variant: Variant, device: torch.device) -> int:
-    """Each part repeats the preamble, so cut only as finely as it pays."""
-    multiprocessors = multiprocessor_count(device)
-    if variant.capacity:
-        # Verify's preamble is long: halves gain 12% while they fit in one wave, then lose 5%.
-        return int(2 * heads <= _VERIFY["BLOCKS"] * multiprocessors)
-    # A quarter is a single pass. In bf16 it is too few bytes, unless SMs would otherwise idle.
-    return 1 if variant.bf16_pool and 2 * heads > multiprocessors else 2
+def _rows(tensor: torch.Tensor | None) -> dict[str, object]:
+    return dict(base=tensor, pitch=0 if tensor is None else tensor.stride(0))
 
 
 def _variant(call: StepCall, drafts: Drafts) -> Variant:

@@ -1,11 +1,10 @@
 """Replaying accepted records in Triton: the device code, and the kernel that does only that."""
 
-import torch
 import triton
 import triton.language as tl
 
 from trtllm_kimi.ops.delta_rule.conv.triton.window import load_window, store_window, window_after
-from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
+from trtllm_kimi.ops.delta_rule.step.call import CommitCall
 from trtllm_kimi.ops.delta_rule.step.triton.token import fold, row_ptr, rows_of, tile_offsets
 
 
@@ -88,14 +87,9 @@ def _kda_commit_kernel(
             store_window(row_ptr(conv, slot), channels, window, channels < C)
 
 
-def commit(
-    state_pool: torch.Tensor,
-    conv_pool: torch.Tensor | None,
-    records: DraftRecords,
-    slots: torch.Tensor,
-    num_accepted: torch.Tensor,
-) -> None:
+def commit(call: CommitCall) -> None:
     """Launch the commit kernel on checked arguments."""
+    state_pool, conv_pool, records, slots, num_accepted = call
     num_slots, heads, value_size, key_size = state_pool.shape
     channels = 0 if conv_pool is None else conv_pool.shape[1]
     rows = 32

@@ -135,7 +135,9 @@ def run(call: StepCall) -> None:
     batch, heads, value_size = call.out.shape
     _, key_heads, key_size = call.inputs.q.shape
     whole_heads = call.conv_pool is not None or call.output_gate is not None
-    tile = tuning.decode_tile(key_size, value_size, whole_heads)
+    tile = tuning.DECODE_TILE.choose(
+        key_size=key_size, value_size=value_size, whole_heads=whole_heads
+    )
     span = value_size if whole_heads else tile.rows
     group = 1 if call.conv_pool is None else heads // key_heads
     grid = (batch * heads * value_size // (group * span),)

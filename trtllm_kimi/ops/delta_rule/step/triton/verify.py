@@ -1,14 +1,12 @@
 """The fused Triton kernel for `kda_verify`."""
 
-import torch
 import triton
 import triton.language as tl
 
 from trtllm_kimi.ops.delta_rule.conv.triton.window import convolve, load_taps, store_window
 from trtllm_kimi.ops.delta_rule.norm.triton.kernel import gated_norm
 from trtllm_kimi.ops.delta_rule.step import tuning
-from trtllm_kimi.ops.delta_rule.step.call import StepCall
-from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
+from trtllm_kimi.ops.delta_rule.step.call import VerifyCall
 from trtllm_kimi.ops.delta_rule.step.triton.commit import accepted_window, commit_state
 from trtllm_kimi.ops.delta_rule.step.triton.token import (
     UNSPECIALISED,
@@ -138,11 +136,12 @@ def _kda_verify_kernel(
             tl.store(row_ptr(step.out, token) + values, out)
 
 
-def verify(call: StepCall, records: DraftRecords, num_accepted: torch.Tensor) -> None:
+def verify(verify_call: VerifyCall) -> None:
     """Launch the kernel."""
+    call, records, num_accepted = verify_call
     batch = call.state_indices.shape[0]
     tokens, key_heads, key_size = call.inputs.q.shape
-    tile = tuning.verify_tile(key_size, call.out.shape[2])
+    tile = tuning.VERIFY_TILE.choose(key_size=key_size, value_size=call.out.shape[2])
     _kda_verify_kernel[(batch * key_heads,)](
         *step_arguments(call), *map(rows_of, records), num_accepted, tokens // batch,
         records.capacity, tile.fold, num_warps=tile.warps,

@@ -1,5 +1,5 @@
 """The tuned Hopper tier of `mla_decode`."""
 
-from trtllm_kimi.ops.mla.decode.hopper.launch import refusal, run
+from trtllm_kimi.ops.mla.decode.hopper.launch import launches, refusal
 
-__all__ = ["refusal", "run"]
+__all__ = ["launches", "refusal"]

@@ -6,13 +6,40 @@ from typing import NamedTuple
 
 import torch
 
-from trtllm_kimi.ops.mla.decode.call import WORKSPACE_BYTES_PER_SM, MlaDecodeCall
+from trtllm_kimi.ops.mla.decode.call import WORKSPACE_BYTES_PER_SM, MlaDecodeCall, workspace_size
 from trtllm_kimi.ops.mla.latent import FP8, ROW_DIM
-from trtllm_kimi.ops.runtime.cuda import Kernel, tensor_map
+from trtllm_kimi.ops.runtime.cuda import (
+    F32,
+    I32,
+    I64,
+    POINTER,
+    SM90,
+    TENSOR_MAP,
+    Address,
+    Kernel,
+    Launch,
+    Scratch,
+    Source,
+    Struct,
+    tensor_map,
+)
+from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_SOURCE = Path(__file__).with_name("kernels.cu")
-_CALL = "PPPPq Pf4x Pf4x 6i"  # struct Call
+_SCALE = Struct({"pointer": POINTER, "value": F32})
+_CALL = Struct(
+    {
+        "block_table seq_lens out slots": POINTER,
+        "table_stride": I64,
+        "bmm1 bmm2": _SCALE,
+        "items items_per_request queries heads page_shift capacity": I32,
+    }
+)
+_SOURCE = Source(
+    Path(__file__).with_name("kernels.cu"),
+    SM90,
+    {"mla_attend": Struct({"cache queries": TENSOR_MAP, "call": _CALL}), "mla_merge": _CALL},
+)
 _CHUNK = 64
 _MAX_WORKERS = 160
 _SHARED_BYTES = 227 << 10
@@ -58,16 +85,15 @@ def kernels(variant: Variant) -> tuple[Kernel, Kernel]:
         "MERGE_SHARED_BYTES": _MERGE_SHARED_BYTES,
         "MAX_WORKERS": _MAX_WORKERS,
     }
-    params = "128s128s" + _CALL
     return (
-        Kernel(_SOURCE, "mla_attend", params, 512, _SHARED_BYTES, defines, variant.cluster, True),
-        Kernel(_SOURCE, "mla_merge", _CALL, 512, _MERGE_SHARED_BYTES, defines, overlap=True),
+        Kernel(_SOURCE, "mla_attend", 512, _SHARED_BYTES, defines, variant.cluster, True),
+        Kernel(_SOURCE, "mla_merge", 512, _MERGE_SHARED_BYTES, defines, overlap=True),
     )
 
 
 def refusal(call: MlaDecodeCall) -> str | None:
     """Say why these kernels cannot take the call, or return None."""
-    q, cache = call.q, call.kv_cache
+    q, cache = call.as_chains()[:2]
     if cache.dtype not in (FP8, torch.bfloat16) or call.out.dtype != torch.bfloat16:
         return f"it needs an E4M3 or bf16 cache and bf16 out, got {cache.dtype}, {call.out.dtype}"
     if (q.data_ptr() | cache.data_ptr() | cache.stride(0) * cache.element_size()) % 16:
@@ -83,32 +109,32 @@ def refusal(call: MlaDecodeCall) -> str | None:
     return attend.refusal(q.device) or merge.refusal(q.device)
 
 
-def run(call: MlaDecodeCall) -> None:
-    """Launch both kernels."""
-    q, cache, table = call.q, call.kv_cache, call.block_table
+def launches(call: MlaDecodeCall) -> list[Launch]:
+    """Describe the attention and the merge."""
+    q, cache, table = call.as_chains()[:3]
     batch, queries, heads, _ = q.shape
     device, page_size = q.device, cache.shape[1]
     variant, items = choose_variant(cache.dtype == FP8, queries * heads)
-    fields = (
-        table.data_ptr(),
-        call.seq_lens.data_ptr(),
-        call.out.data_ptr(),
-        -(-call.workspace.data_ptr() // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT,
-        table.stride(0),
-        *_scale_fields(call.bmm1_scale),
-        *_scale_fields(call.bmm2_scale),
-        batch * items,
-        items,
-        queries,
-        heads,
-        page_size.bit_length() - 1,
-        table.shape[1] * page_size,
+    workspace = Scratch(workspace_size(device)) if call.workspace is None else call.workspace
+    fields = dict(
+        block_table=table,
+        seq_lens=call.seq_lens,
+        out=call.out,
+        slots=Address(workspace, alignment=_SLOT_ALIGNMENT),
+        table_stride=table.stride(0),
+        bmm1=_scale_fields(call.bmm1_scale),
+        bmm2=_scale_fields(call.bmm2_scale),
+        items=batch * items,
+        items_per_request=items,
+        queries=queries,
+        heads=heads,
+        page_shift=page_size.bit_length() - 1,
+        capacity=table.shape[1] * page_size,
     )
     attend, merge = kernels(variant)
     grid = (_worker_count(variant, device) * variant.cluster, 1, 1)
-    maps = _cache_map(cache, variant), _query_map(q, variant)
-    attend.launch(device, grid, *maps, *fields)
-    merge.launch(device, grid, *fields)
+    maps = dict(cache=_cache_map(cache, variant), queries=_query_map(q, variant))
+    return [attend.bind(device, grid, **maps, call=fields), merge.bind(device, grid, **fields)]
 
 
 @functools.cache
@@ -118,11 +144,13 @@ def _worker_count(variant: Variant, device: torch.device) -> int:
     return blocks // variant.cluster
 
 
-def _scale_fields(scale: float | torch.Tensor) -> tuple[int, float]:
-    return (scale.data_ptr(), 0.0) if isinstance(scale, torch.Tensor) else (0, scale)
+def _scale_fields(scale: float | torch.Tensor) -> dict[str, object]:
+    if isinstance(scale, torch.Tensor):
+        return dict(pointer=scale, value=0.0)
+    return dict(pointer=None, value=scale)
 
 
-def _cache_map(cache: torch.Tensor, variant: Variant) -> bytes:
+def _cache_map(cache: torch.Tensor, variant: Variant) -> TensorMap:
     """View the pool as [pages][groups][chunks][8 tokens][64 values]."""
     pages, page_size, _ = cache.shape
     group = (_CHUNK, 8, ROW_DIM // _CHUNK)
@@ -135,7 +163,7 @@ def _cache_map(cache: torch.Tensor, variant: Variant) -> bytes:
     )
 
 
-def _query_map(q: torch.Tensor, variant: Variant) -> bytes:
+def _query_map(q: torch.Tensor, variant: Variant) -> TensorMap:
     """View the queries as [requests][chunks][rows][64 values]; rows past a request's are zero."""
     batch, queries, heads, _ = q.shape
     rows, chunks = queries * heads, ROW_DIM // _CHUNK

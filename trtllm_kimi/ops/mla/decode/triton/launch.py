@@ -2,16 +2,18 @@
 
 import torch
 
-from trtllm_kimi.ops.mla.decode.call import MlaDecodeCall
+from trtllm_kimi.ops.mla.decode.call import MlaDecodeCall, workspace_size
 from trtllm_kimi.ops.mla.decode.triton.kernels import mla_decode_kernel, mla_merge_kernel
-from trtllm_kimi.ops.mla.decode.tuning import choose_merge_tiling, choose_tiling
+from trtllm_kimi.ops.mla.decode.tuning import MERGE_TILING, choose_tiling
 from trtllm_kimi.ops.mla.latent import LATENT_DIM
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
 
 def run(call: MlaDecodeCall) -> None:
     """Launch the attention kernel, and the merge if requests can be split."""
-    q, kv_cache, block_table, seq_lens, bmm1_scale, bmm2_scale, out, workspace = call
+    q, kv_cache, block_table, seq_lens, bmm1_scale, bmm2_scale, out, workspace = call.as_chains()
+    if workspace is None:
+        workspace = q.new_empty(workspace_size(q.device), dtype=torch.uint8)
     batch, queries, heads, _ = q.shape
     pages, tokens_per_block, _ = kv_cache.shape
     rows, capacity = queries * heads, block_table.shape[1] * tokens_per_block
@@ -33,7 +35,7 @@ def run(call: MlaDecodeCall) -> None:
         num_warps=tiling.num_warps, num_stages=tiling.num_stages,
     )  # fmt: skip
     if splits > 1:
-        merge = choose_merge_tiling(batch, splits)
+        merge = MERGE_TILING.choose(batch=batch, splits=splits)
         mla_merge_kernel[batch, -(-rows // merge.rows), LATENT_DIM // merge.columns](
             partials, log_weights, seq_lens, out, batch, rows, splits, capacity,
             BLOCK_N=tiling.block_n, PARTS=merge.parts, ROWS=merge.rows, COLUMNS=merge.columns,
