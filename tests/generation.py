@@ -69,7 +69,7 @@ class Layer:
 
     def indices(self, values, dtype=torch.int32):
         """Return a list on the device, starting partway into its buffer."""
-        if isinstance(values, torch.Tensor):
+        if values is None or isinstance(values, torch.Tensor):
             return values
         return torch.tensor([0, *values], dtype=dtype, device=self.device)[1:]
 
@@ -162,9 +162,9 @@ class Speculating(Layer):
     Given tensors for their lists, they can be captured. `changes` replace op arguments.
     """
 
-    def __init__(self, form, backend, capacity=8, **options):
+    def __init__(self, form, backend, capacity=8, rows=None, **options):
         super().__init__(form, backend, **options)
-        self.records = DraftRecords.allocate(capacity, self.state, self.conv_pool)
+        self.records = DraftRecords.allocate(capacity, self.state, self.conv_pool, rows=rows)
         for record in self.records:
             if record is not None:
                 record.fill_(math.nan)
@@ -184,13 +184,14 @@ class Speculating(Layer):
             **call | changes, records=self.records, num_accepted=self.indices(accepted)
         )
 
-    def commit(self, slots, accepted):
+    def commit(self, slots, accepted, **changes):
         kda_commit(
             state_pool=self.state,
             conv_pool=self.conv_pool,
             records=self.records,
             state_indices=self.indices(slots),
             num_accepted=self.indices(accepted),
+            **changes,
         )
 
     def decode(self, tokens, slots, **changes):

@@ -10,6 +10,7 @@ from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
 from trtllm_kimi.ops.delta_rule.reset import reset_recurrent_state_rows
 from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
+from trtllm_kimi.ops.delta_rule.step.layer_stack import LayerStack
 from trtllm_kimi.ops.fp8_linear import quantize_rows
 from trtllm_kimi.ops.mla.append import mla_append
 from trtllm_kimi.ops.mla.context import mla_context
@@ -57,6 +58,13 @@ def kda_ops():
     output_gate = bf16(4 * ROWS, HEADS, SIZE)
     kda_verify(*kda_tokens(4 * ROWS), **pool, **gate, **fused, **drafts, output_gate=output_gate)
     kda_commit(**pool, **drafts, conv_pool=windows)
+
+    # As vLLM has them: channels innermost, ragged chains, and one commit for all layers.
+    fused |= {"conv_pool": bf16(SLOTS, 6, CHANNELS).mT[..., :3], "output_gate": output_gate}
+    drafts |= {"num_accepted": None, "cu_seqlens": rows["cu_seqlens"]}
+    kda_verify(*kda_tokens(4 * ROWS), **pool, **gate, **fused, **drafts)
+    stack = LayerStack([(pool["state_pool"], fused["conv_pool"], drafts["records"])])
+    stack.commit(slots, slots, slots, int32(ROWS, 3))
 
 
 def mla_ops(dtype, decode_heads):

@@ -44,6 +44,8 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
     taps, resumed = fp32(channels, 4), ints(1, 0).bool()
     pools = slots | {"state_pool": states, "conv_pool": windows}
     drafts = {"records": DraftRecords.allocate(2, states, windows), "num_accepted": ints(1, 2)}
+    drafts["record_indices"] = ints(1, 4)
+    chains = {"cu_seqlens": ints(0, 2, 3), "max_query_len": 2}
     layer = {
         "A_log": fp32(HEADS), "dt_bias": fp32(HEADS * size), "lower_bound": -5.0, "scale": 0.1,
         "use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True,
@@ -65,7 +67,7 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
     return {
         kda_prefill: tokens(7) | layer | sequences | {"state_pool": states},
         kda_decode: tokens(2, "output_gate") | layer | pools | stages,
-        kda_verify: tokens(4, "output_gate") | layer | pools | stages | drafts,
+        kda_verify: tokens(4, "output_gate") | layer | pools | stages | drafts | chains,
         kda_commit: pools | drafts,
         causal_conv_prefill: conv | sequences | {n: normal(7, channels) for n in ("x", "out")},
         causal_conv_decode: conv | slots | {n: normal(2, channels) for n in ("x", "out")},

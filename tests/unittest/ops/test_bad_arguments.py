@@ -42,6 +42,8 @@ OTHER_FAULTS = {"text": lambda x: "false", "a list": lambda x: [x]}
 VALID = (
     r"(kda_\w+ scale|mla_decode bmm1_scale) sign",
     r"kda_commit conv_pool short axis 2",
+    r"\w+ conv_(pool|states) gaps",
+    r"kda_(decode|verify|commit) (state|record)_indices gaps",
     r"\w+ (kv_cache short axis 0|block_table short axis 1)",
     r"(kda_prefill state_pool|causal_conv_\w+ conv_pool) short axis 0",
     r"reset_\w+ \w+_states short axis [123]",
@@ -55,7 +57,7 @@ LEADS = (
     r"kda_\w+ (v short axis [12]|state_pool short axis 0)",
     r"kda_commit (state_pool (short axis \d|device)|conv_pool short axis 1)",
     r"reset_\w+ recurrent_states two more axes",
-    r"kda_\w+ records.steps short axis 2",
+    r"kda_\w+ records.steps short axis [02]",
     r"\w+ (state_indices|block_table|weight) short axis 0",
     r"\w+ (snapshot_positions|weight|conv_weight) short axis 1",
     r"mla_context out short axis 2",

@@ -126,6 +126,7 @@ def activate(inputs: KdaInputs) -> Activated:
         if inputs.dt_bias is not None:
             g = g + inputs.dt_bias.to(dtype).view(g.shape[1:])
         rate = inputs.A_log.to(dtype).exp().unsqueeze(-1)
+        rate = rate.clamp(max=torch.finfo(dtype).max)  # Infinity would make NaN of a gate of 0.
         bound = inputs.lower_bound
         g = -rate * F.softplus(g) if bound is None else bound * torch.sigmoid(rate * g)
     if inputs.use_beta_sigmoid:

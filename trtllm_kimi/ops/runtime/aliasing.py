@@ -25,7 +25,7 @@ def check_apart(
     """Raise if `out` shares a byte with another view of its storage. Their rows may interleave.
 
     Args:
-        out: Checked to have dense rows along axis 0, as are the others.
+        out: Checked to have dense rows along axis 0. Gaps within another's row count as its own.
         names: The tensors' names.
         tensors: The op's other arguments.
         in_place: The names of those that `out` may coincide with exactly.
@@ -59,8 +59,8 @@ def _overlap(name: str, in_place: Collection[str]) -> ValueError:
 
 def _rows(tensor: torch.Tensor) -> _Rows:
     count = tensor.shape[0]
-    # Not `nbytes`: after a graph break, torch.compile may trace this alone, with symbolic sizes.
-    width = tensor.numel() * tensor.element_size() // count
+    axes = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    width = (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
     pitch = tensor.stride(0) * tensor.itemsize
     if count == 1 or pitch <= width:
         extent = (count - 1) * pitch + width

@@ -67,6 +67,25 @@ def check_rows(
         )
 
 
+def check_strided(
+    name: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int | str],
+    dtypes: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """Check a pool whose axes may be sliced and permuted, but keep its elements apart."""
+    check_tensor(name, tensor, shape, dtypes, device)
+    axes = [axis for axis in zip(tensor.stride(), tensor.shape, strict=True) if axis[1] > 1]
+    for index, (stride, _) in enumerate(axes if tensor.numel() else ()):
+        others = axes[:index] + axes[index + 1 :]
+        if stride <= sum(step * (size - 1) for step, size in others if step <= stride):
+            raise ValueError(
+                f"{name} has overlapping rows or elements: "
+                f"shape {list(tensor.shape)} with strides {list(tensor.stride())}"
+            )
+
+
 def check_float(name: str, value: Any) -> float:
     """Return a scalar argument as a float, which must be finite in float32."""
     try:

@@ -8,7 +8,7 @@ from trtllm_kimi.ops.delta_rule.inputs import ACTIVATION_DTYPES
 from trtllm_kimi.ops.delta_rule.pool_rows import check_indices, check_sequences
 from trtllm_kimi.ops.runtime import Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
-from trtllm_kimi.ops.runtime.checks import check_rows, check_tensor
+from trtllm_kimi.ops.runtime.checks import check_rows, check_strided, check_tensor
 
 KERNEL_WIDTH = 4
 _TRITON = "trtllm_kimi.ops.delta_rule.conv.triton.kernels"
@@ -40,8 +40,8 @@ def causal_conv_prefill(
     Args:
         x: `[T, C]`, at any token stride.
         weight: `[C, W]`. The last tap meets the current token.
-        conv_pool: `[slots, C, W - 1]` in `x`'s dtype, dense rows at any `stride(0)`: each
-            sequence's latest raw inputs, oldest first.
+        conv_pool: `[slots, C, W - 1]` in `x`'s dtype, with any strides: each sequence's latest
+            raw inputs, oldest first.
         state_indices: `[N]`, the slot that receives each row's final window.
         cu_seqlens: `[N + 1]`, ascending token offsets.
         has_initial_states: Bool `[N]`; None means that every row starts from zeros.
@@ -94,13 +94,15 @@ def check_conv(weight: torch.Tensor, pool: torch.Tensor, channels: int, x: torch
     check_tensor("conv weight", weight, shape, ACTIVATION_DTYPES, x.device, dense_from=0)
     if (width := weight.shape[1]) < 2:
         raise ValueError(f"the conv weight needs at least 2 taps, got {width}")
-    check_rows("conv_pool", pool, ("slots", channels, width - 1), (x.dtype,), x.device)
+    check_strided("conv_pool", pool, ("slots", channels, width - 1), (x.dtype,), x.device)
 
 
 def kernel_refusal(conv_pool: torch.Tensor) -> str | None:
     """Say why the kernels cannot convolve over this pool."""
     if (width := conv_pool.shape[2] + 1) != KERNEL_WIDTH:
         return f"it needs a convolution of width {KERNEL_WIDTH}, got {width}"
+    if conv_pool.shape[1] * conv_pool.stride(1) + width * conv_pool.stride(2) >= 2**31:
+        return "it needs each slot's window within 2^31 elements"
     return "it does not compute in float64" if conv_pool.dtype == torch.float64 else None
 
 

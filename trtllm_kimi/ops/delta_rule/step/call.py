@@ -9,6 +9,7 @@ from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_state_pool
 from trtllm_kimi.ops.delta_rule.norm.op import check_norm
 from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
 from trtllm_kimi.ops.runtime.aliasing import check_apart
+from trtllm_kimi.ops.runtime.checks import INDEX_DTYPES, check_tensor
 
 KERNEL_HEAD_SIZES = (32, 64, 128, 256)
 _READ = ("q", "k", "v", "g", "beta", "output_gate", "state_pool", "conv_pool")
@@ -38,15 +39,30 @@ class CommitCall(NamedTuple):
     conv_pool: torch.Tensor | None
     records: DraftRecords
     state_indices: torch.Tensor
+    record_indices: torch.Tensor
     num_accepted: torch.Tensor
+
+
+class Drafts(NamedTuple):
+    """What `kda_verify` takes beyond a decode's arguments."""
+
+    records: DraftRecords
+    record_indices: torch.Tensor
+    num_accepted: torch.Tensor | None
+    cu_seqlens: torch.Tensor | None
+    max_query_len: int  # without `cu_seqlens`, every request has exactly so many tokens
 
 
 class VerifyCall(NamedTuple):
     """The checked arguments of `kda_verify`."""
 
     step: StepCall
-    records: DraftRecords
-    num_accepted: torch.Tensor
+    drafts: Drafts
+
+
+def check_slots(name: str, slots: torch.Tensor, rows: int | str, device: torch.device) -> None:
+    """Check a vector of slots, which may be a column of a host's table."""
+    check_tensor(name, slots, (rows,), INDEX_DTYPES, device)
 
 
 def check_stages(call: StepCall) -> None:

@@ -3,11 +3,11 @@
 import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
-from trtllm_kimi.ops.delta_rule.pool_rows import check_indices
 from trtllm_kimi.ops.delta_rule.step import hopper, reference
 from trtllm_kimi.ops.delta_rule.step.call import (
     StepCall,
     check_aliases,
+    check_slots,
     check_stages,
     step_refusal,
 )
@@ -65,8 +65,8 @@ def kda_decode(
             A row whose slot is out of range is padding: it touches nothing and gives zeros.
             Padding rows may instead share a dummy slot, whose contents and outputs mean nothing.
         conv_weight: `[C, W]` over the channels of q, k and v, in that order.
-        conv_pool: `[slots, C, W - 1]` in `q`'s dtype, dense rows at any `stride(0)`: each
-            request's latest raw inputs, oldest first. It is shifted in place.
+        conv_pool: `[slots, C, W - 1]` in `q`'s dtype, with any strides: each request's latest
+            raw inputs, oldest first. It is shifted in place.
         output_gate: `[B, H, V]`, before its activation.
         norm_weight: `[V]`.
         norm_eps: Added to the mean square.
@@ -88,5 +88,5 @@ def kda_decode(
     check_stages(call)
     if out is not None:
         check_aliases(call)
-    check_indices("state_indices", state_indices, q.shape[0], q.device)
+    check_slots("state_indices", state_indices, q.shape[0], q.device)
     return call

@@ -13,6 +13,14 @@ class Tile(NamedTuple):
     warps: int
 
 
+class Block(NamedTuple):
+    """The state rows that a thread of the Hopper kernel holds, and the blocks that an SM does."""
+
+    thread_rows: int
+    blocks: int
+    ahead: int = 0
+
+
 DECODE_TILE = Table(
     Rule(
         Tile(8, 1, 1),
@@ -29,6 +37,12 @@ VERIFY_TILE = Table(
         lambda f: Tile(f.value_size, f.key_size // 32, max(4, f.key_size * f.value_size // 4096)),
         "verify holds a whole state across its tokens",
     )
+)
+COMMIT_TILE = Table(Rule(Tile(32, 1, 4), "small programs hide the latency of the records"))
+HOPPER_BLOCK = Table(
+    Rule(Block(2, 6), "decode wants many blocks in flight", lambda f: not f.capacity),
+    Rule(Block(4, 2), "so many raw tokens need the registers", lambda f: f.capacity > 8),
+    Rule(Block(4, 3), "verify is bound by shared memory, whose reads a thread's rows share"),
 )
 # The blocks that share a head in the Hopper kernel. Each repeats the preamble.
 HOPPER_PARTS = Table(

@@ -11,9 +11,10 @@ from trtllm_kimi.ops.delta_rule.step.reference import pack_channels, with_channe
 
 def commit(call: CommitCall) -> None:
     """Replay the accepted records into the pools."""
-    state_pool, conv_pool, records, slots, num_accepted = call
+    state_pool, conv_pool, records, slots, rows, num_accepted = call
     _, _, value_size, key_size = state_pool.shape
-    steps = gather_rows(records.steps, slots)
+    slots = torch.where(is_real(records.steps, rows), slots, -1)
+    steps = gather_rows(records.steps, rows)
     state = gather_rows(state_pool, slots).to(steps.dtype)
     for token, step in enumerate(steps.unbind(2)):
         decay, key, update = step.split([key_size, key_size, value_size], dim=-1)
@@ -22,7 +23,7 @@ def commit(call: CommitCall) -> None:
     scatter_rows(state_pool, slots, state)
     if conv_pool is not None and records.conv_inputs is not None:
         window = gather_rows(conv_pool, slots)
-        for token, x in enumerate(gather_rows(records.conv_inputs, slots).unbind(1)):
+        for token, x in enumerate(gather_rows(records.conv_inputs, rows).unbind(1)):
             shifted = torch.cat([window[..., 1:], x.unsqueeze(-1)], dim=-1)
             window = where_rows(token < num_accepted, shifted, window)
         scatter_rows(conv_pool, slots, window)
@@ -30,16 +31,27 @@ def commit(call: CommitCall) -> None:
 
 def verify(verify_call: VerifyCall) -> None:
     """Commit, then run and record the new tokens on a copy of the state."""
-    call, records, num_accepted = verify_call
-    inputs, slots = call.inputs, call.state_indices
-    shape = batch, count = len(slots), len(call.out) // len(slots)
-    commit(CommitCall(call.state_pool, call.conv_pool, records, slots, num_accepted))
+    call, (records, rows, num_accepted, bounds, count) = verify_call
+    slots, out = call.state_indices, call.out
+    if num_accepted is not None:
+        commit(CommitCall(call.state_pool, call.conv_pool, records, slots, rows, num_accepted))
+    real = is_real(call.state_pool, slots) & is_real(records.steps, rows)
+    if bounds is None:
+        bounds = count * torch.arange(len(slots) + 1, device=out.device)
+    # Every chain is padded to `count` tokens, with -1 where it has none.
+    chains = bounds[:-1, None] + torch.arange(count, device=out.device)
+    present = real[:, None] & (chains < bounds[1:, None]) & is_real(out, chains)
+    chains = torch.where(present, chains, -1).flatten()
+    names = call.inputs._fields[:5]
+    inputs = call.inputs._replace(
+        **{x: gather_rows(getattr(call.inputs, x), chains) for x in names}
+    )
     if not (call.conv_weight is None or call.conv_pool is None or records.conv_inputs is None):
-        raw = pack_channels(inputs).unflatten(0, shape)
-        scatter_rows(records.conv_inputs[:, :count], slots, raw)
+        raw = pack_channels(inputs).unflatten(0, present.shape)
+        _record(records.conv_inputs, rows, present, raw)
         history = torch.cat([gather_rows(call.conv_pool, slots), raw.mT], dim=-1)
         inputs = with_channels(inputs, convolve(history, call.conv_weight).mT.flatten(0, 1))
-    tokens = [x.unflatten(0, shape) for x in activate(inputs)]
+    tokens = [x.unflatten(0, present.shape) for x in activate(inputs)]
     state = gather_rows(call.state_pool, slots).to(tokens[0].dtype)
     outputs, steps = [], []
     for index in range(count):
@@ -49,6 +61,18 @@ def verify(verify_call: VerifyCall) -> None:
         state = state + update.unsqueeze(-1) * k.unsqueeze(-2)
         outputs.append((state * q.unsqueeze(-2)).sum(-1))
         steps.append(torch.cat([decay.expand_as(k), k, update], dim=-1))
-    scatter_rows(records.steps[:, :, :count], slots, torch.stack(steps, dim=2))
-    real = is_real(call.state_pool, slots).view(batch, 1).expand(shape).flatten()
-    write_output(call, torch.stack(outputs, dim=1).flatten(0, 1), real)
+    _record(records.steps.transpose(1, 2), rows, present, torch.stack(steps, dim=1))
+    packed, computed = state.new_zeros(out.shape), out.new_zeros(len(out), dtype=torch.bool)
+    scatter_rows(packed, chains, torch.stack(outputs, dim=1).flatten(0, 1))
+    scatter_rows(computed, chains, present.flatten())
+    write_output(call, packed, computed)
+
+
+def _record(
+    records: torch.Tensor, rows: torch.Tensor, present: torch.Tensor, tokens: torch.Tensor
+) -> None:
+    """Write those of `tokens`, `[B, count, ...]`, that are present into their requests' rows."""
+    records = records[:, : present.shape[1]]
+    old = gather_rows(records, rows)
+    new = where_rows(present.flatten(), tokens.flatten(0, 1), old.flatten(0, 1))
+    scatter_rows(records, torch.where(present[:, 0], rows, -1), new.view(old.shape))

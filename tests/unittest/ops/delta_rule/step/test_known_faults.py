@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.conftest import HAS_GPU
-from tests.generation import GDN, K3, ROUTES, STEPS, TP8, Form, Probe, Speculating
+from tests.generation import GDN, K3, ROUTES, STATE_LIMIT, STEPS, TP8, Form, Probe, Speculating
 from tests.layouts import far_apart
-from tests.numerics import same_bits
+from tests.numerics import relative_error, same_bits
 from trtllm_kimi.ops.delta_rule.step import DraftRecords
+from trtllm_kimi.ops.runtime.tiers import force_tier
 
 pytestmark = pytest.mark.emulated
 
@@ -189,3 +190,47 @@ def test_rows_beyond_32_bit_offsets(tuned_backend):
     for layer in wide, compact:
         layer.reset([2])
     assert all(map(same_bits, wide.pools, compact.pools)) and not wide.state[2].any()
+
+
+@pytest.mark.parametrize("bound", [-5.0, None])
+def test_a_nan_gate_reaches_its_own_request_and_no_other(tuned_backend, route, bound):
+    form = dataclasses.replace(sized(K3, tuned_backend), lower_bound=bound)
+    layer = Speculating(form, tuned_backend)
+    tokens = layer.tokens(2)
+    layer.arguments(tokens, [])["g"][0, 0, 5] = math.nan
+    got = route(layer, tokens, [0, 1])
+    assert got[0].isnan().all() and layer.state[0].isnan().any()
+    layer.assert_output(got[1:], layer.expect(tokens[1:], 1))
+    assert relative_error(layer.state[1:], layer.exact_state[1:]) < STATE_LIMIT
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # in Triton's interpreter
+@pytest.mark.parametrize("A_log", [-100.0, 100.0])
+@pytest.mark.parametrize("bound", [-5.0, None])
+def test_a_rate_beyond_float32(tuned_backend, route, bound, A_log):
+    form = dataclasses.replace(sized(K3, tuned_backend), lower_bound=bound)
+    layer = Speculating(form, tuned_backend)
+    tokens = layer.tokens(1)
+    layer.A_log.fill_(A_log)
+    # Neither gate may multiply infinity by zero.
+    layer.dt_bias[:2] = 0
+    layer.arguments(tokens, [])["g"][0, 0, :2] = tokens.new_tensor([0, -200])
+    layer.assert_output(route(layer, tokens, [0]), layer.expect(tokens, 0))
+    layer.assert_pools()
+
+
+def test_a_float32_state_beyond_the_range_of_fp16_activations(backend, route):
+    layer = Speculating(Form(norm=False), dataclasses.replace(backend, dtype=torch.float16))
+    layer.exact_state.copy_(layer.state.mul_(3e4))
+    tokens = layer.tokens(1)
+    layer.assert_output(route(layer, tokens, [0]), layer.expect(tokens, 0))
+    layer.assert_pools()
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(2, 2), (24, 10), (96, 96)])
+def test_any_head_size_has_a_tier(backend, route, key_size, value_size):
+    layer = Speculating(Form(key_size=key_size, value_size=value_size), backend)
+    tokens = layer.tokens(1)
+    with force_tier(None):
+        layer.assert_output(route(layer, tokens, [3]), layer.expect(tokens, 3))
+    layer.assert_pools()

@@ -155,8 +155,8 @@ def test_bad_arguments_change_nothing(backend):
             layer.verify(layer.tokens(tokens), [0, 1], [1, 1])
     with pytest.raises(ValueError, match="num_accepted must have shape"):
         layer.verify(layer.tokens(2), [0, 1], [1])
-    with pytest.raises(ValueError, match="1 to 8 tokens, got 9"):
-        DraftRecords.allocate(9, layer.state)
+    with pytest.raises(ValueError, match="1 to 16 tokens, got 17"):
+        DraftRecords.allocate(17, layer.state)
     layer.records = DraftRecords.allocate(2, layer.state)
     with pytest.raises(ValueError, match="must be given together"):
         layer.commit([0], [1])

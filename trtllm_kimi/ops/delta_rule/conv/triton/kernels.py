@@ -11,6 +11,7 @@ from trtllm_kimi.ops.delta_rule.conv.triton.window import (
     load_tokens,
     load_window,
     store_window,
+    strided,
     window_after,
 )
 
@@ -65,7 +66,7 @@ def _classify_tokens(
 def _conv_prefill_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    pool_ptr: tl.tensor,
+    pool: tl.tuple,
     out_ptr: tl.tensor,
     cu_seqlens_ptr: tl.tensor,
     slots_ptr: tl.tensor,
@@ -75,7 +76,6 @@ def _conv_prefill_kernel(
     snapshot_slots_ptr: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
-    pool_stride: tl.tensor,
     num_tokens: tl.tensor,
     num_sequences: tl.tensor,
     num_slots: tl.tensor,
@@ -104,7 +104,7 @@ def _conv_prefill_kernel(
         source = tl.load(sources_ptr + job).to(tl.int64)
         resumed = (source >= 0) & (source < num_slots)
         resumed &= False if resumed_ptr is None else tl.load(resumed_ptr + job) != 0
-        initial = load_window(pool_ptr + source * pool_stride, channels, mask & resumed)
+        initial = load_window(pool, source, channels, mask & resumed)
         sequence = (x_ptrs + begin * x_stride, x_stride)
         leading_rows = load_tokens(sequence, begin * 0, length, mask, HISTORY)
         final = window_after(sequence, initial, length, mask)
@@ -113,13 +113,13 @@ def _conv_prefill_kernel(
             y, history = convolve(history, leading_rows[i], taps)
             tl.store(out_ptrs + (begin + i) * out_stride, y, mask & (i < length))
         tl.debug_barrier()
-        store_window(pool_ptr + slot * pool_stride, channels, final, mask)
+        store_window(pool, slot, channels, final, mask)
         for entry in range(job * num_snapshots, (job + 1) * num_snapshots):
             position = tl.load(snapshot_positions_ptr + entry)
             target = tl.load(snapshot_slots_ptr + entry).to(tl.int64)
             if (target >= 0) & (target < num_slots) & (position >= 0) & (position <= length):
                 snapshot = window_after(sequence, initial, position, mask)
-                store_window(pool_ptr + target * pool_stride, channels, snapshot, mask)
+                store_window(pool, target, channels, snapshot, mask)
     else:
         first = (job - num_sequences) * TOKENS
         packed = (x_ptrs, x_stride)
@@ -148,12 +148,11 @@ def _conv_prefill_kernel(
 def _conv_decode_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
-    pool_ptr: tl.tensor,
+    pool: tl.tuple,
     out_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     x_stride: tl.tensor,
     out_stride: tl.tensor,
-    pool_stride: tl.tensor,
     num_slots: tl.tensor,
     C: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -165,11 +164,10 @@ def _conv_decode_kernel(
     real = (slot >= 0) & (slot < num_slots)
     x = tl.load(x_ptr + row * x_stride + channels, mask)
     taps = load_taps(weight_ptr, channels, mask)
-    window_ptr = pool_ptr + slot * pool_stride
-    y, window = convolve(load_window(window_ptr, channels, mask & real), x, taps)
+    y, window = convolve(load_window(pool, slot, channels, mask & real), x, taps)
     tl.store(out_ptr + row * out_stride + channels, tl.where(real, y, 0.0), mask)
     tl.debug_barrier()
-    store_window(window_ptr, channels, window, mask & real)
+    store_window(pool, slot, channels, window, mask & real)
 
 
 def conv_prefill(call: ConvPrefillCall) -> None:
@@ -185,7 +183,7 @@ def conv_prefill(call: ConvPrefillCall) -> None:
     _conv_prefill_kernel[(jobs * -(-channels // CHANNELS),)](
         x,
         weight,
-        conv_pool,
+        strided(conv_pool),
         out,
         cu_seqlens,
         state_indices,
@@ -195,7 +193,6 @@ def conv_prefill(call: ConvPrefillCall) -> None:
         snapshot_indices,
         x.stride(0),
         out.stride(0),
-        conv_pool.stride(0),
         tokens,
         sequences,
         conv_pool.shape[0],
@@ -216,12 +213,11 @@ def conv_decode(call: ConvDecodeCall) -> None:
     _conv_decode_kernel[(batch, -(-channels // block))](
         x,
         weight,
-        conv_pool,
+        strided(conv_pool),
         out,
         state_indices,
         x.stride(0),
         out.stride(0),
-        conv_pool.stride(0),
         conv_pool.shape[0],
         channels,
         block,

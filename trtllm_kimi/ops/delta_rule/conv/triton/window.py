@@ -1,12 +1,21 @@
 """Device code for a width-4 convolution, shared by every kernel that holds a window.
 
-A window is a tuple of three vectors over channels, oldest first; taps are a tuple of four.
+A window is a tuple of three vectors over channels, oldest first; taps are a tuple of four. A pool
+is its pointer and its three strides.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
 HISTORY = tl.constexpr(3)
+
+
+def strided(pool: torch.Tensor | None) -> Any:
+    """Return a pool as a kernel argument."""
+    return None if pool is None else (pool, *pool.stride())
 
 
 @triton.jit
@@ -21,27 +30,33 @@ def load_taps(weight_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tl
 
 
 @triton.jit
-def load_window(row_ptr: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """Read channels of one slot's [C, 3] window; masked channels read as zeros."""
-    ptrs = row_ptr + channels * HISTORY
+def _oldest_ptrs(pool: tl.tuple, slot: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return pool[0] + tl.cast(slot, tl.int64) * pool[1] + channels * pool[2]
+
+
+@triton.jit
+def load_window(pool: tl.tuple, slot: tl.tensor, channels: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Read channels of one slot's window; masked channels read as zeros."""
+    ptrs = _oldest_ptrs(pool, slot, channels)
     return (
         tl.load(ptrs, mask, other=0.0),
-        tl.load(ptrs + 1, mask, other=0.0),
-        tl.load(ptrs + 2, mask, other=0.0),
+        tl.load(ptrs + pool[3], mask, other=0.0),
+        tl.load(ptrs + 2 * pool[3], mask, other=0.0),
     )
 
 
 @triton.jit
 def store_window(
-    row_ptr: tl.tensor, channels: tl.tensor, window: tl.tuple, mask: tl.tensor
+    pool: tl.tuple, slot: tl.tensor, channels: tl.tensor, window: tl.tuple, mask: tl.tensor
 ) -> None:
     """Write channels of one slot's window.
 
     Several warps may each have loaded a channel that only one stores, so a barrier must lie
     between `load_window` and this call.
     """
+    ptrs = _oldest_ptrs(pool, slot, channels)
     for age in tl.static_range(HISTORY):
-        tl.store(row_ptr + channels * HISTORY + age, window[age], mask)
+        tl.store(ptrs + age * pool[3], window[age], mask)
 
 
 @triton.jit

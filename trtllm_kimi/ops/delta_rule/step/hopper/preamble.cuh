@@ -12,50 +12,57 @@ DEVICE float softplus(float x) {
   const float series = e * (1.f - e * (0.5f - e * (1.f / 3.f - e * 0.25f)));
   return fmaxf(x, 0.f) + (e < 0.03f ? series : fast_log2(1.f + e) * 0.69314718f);
 }
-DEVICE float decay_of(const Step& p, float biased_gate, float rate) {
-  const float g = p.bounded ? p.lower_bound * sigmoid(rate * biased_gate)
-                            : -rate * softplus(biased_gate);
-  return g > -0.01f ? 1.f + g * (1.f + g * (0.5f + g * (1.f / 6.f))) : fast_exp(g);
+DEVICE float decay_of(const Step& p, float g, float rate) {
+  if (p.A_log) g = p.bounded ? p.lower_bound * sigmoid(rate * g) : -rate * softplus(g);
+  return fabsf(g) < 0.01f ? 1.f + g * (1.f + g * (0.5f + g * (1.f / 6.f))) : fast_exp(g);
 }
+
+// An infinite rate would make NaN of a gate of zero.
+DEVICE float rate_of(float A_log) { return fast_exp(A_log > 88.f ? 88.f : A_log); }
 
 // Reads a column of the request's tokens.
-DEVICE void load_column(const Step& p, const Place& at, const Rows<u16>& x, int column, u16* to) {
-  const u16* from = x[at.token(p, 0)] + column;
+template <class T>
+DEVICE void load_column(const Place& at, const Rows<T>& x, int column, T* to) {
+  const T* from = x[at.token(0)] + column;
 #pragma unroll
-  for (int t = 0; t < TOKENS; ++t, from += x.pitch) to[t] = t == 0 || t < p.count ? *from : 0;
+  for (int t = 0; t < TOKENS; ++t, from += x.pitch) to[t] = t < at.count ? *from : T();
 }
 
-DEVICE int conv_channels(const Step& p) { return (p.heads + 2 * (p.heads >> p.group_log2)) * SIZE; }
+DEVICE int conv_channels(const Step& p) { return (p.group + 2) * p.key_heads * SIZE; }
 
 // One channel of q, k or v: its window after the accepted tokens, and then the new raw inputs.
 struct Channel {
   u16 history[HISTORY + TOKENS];
-  float4 taps;
+  Taps taps;
   int index;  // among the convolution's channels
 
   DEVICE void load(const Step& p, const Place& at, const Rows<u16>& x, int column, int section) {
     index = section + column;
-    load_column(p, at, x, column, history + HISTORY);
+    load_column(at, x, column, history + HISTORY);
     if constexpr (CONV) taps = p.taps[index];
   }
 
   DEVICE float activated(int t) const {
     if constexpr (!CONV) return widen(history[HISTORY + t]);
-    const float sum = widen(history[t]) * taps.x + widen(history[t + 1]) * taps.y +
-                      widen(history[t + 2]) * taps.z + widen(history[t + 3]) * taps.w;
+    float sum = widen(history[t]) * widen(taps.by_age[0]);
+#pragma unroll
+    for (int age = 1; age <= HISTORY; ++age)
+      sum = fmaf(widen(history[t + age]), widen(taps.by_age[age]), sum);
     return sum * sigmoid(sum);
   }
 
   // Decode shifts the window past its token. Verify only commits, and records its tokens.
-  DEVICE void store(const Step& p, const Place& at, u16* windows, u16* inputs) const {
+  DEVICE void store(const Step& p, const Place& at) const {
+    u16* const inputs = p.conv_inputs[at.record_row];
     if (!VERIFY || at.accepted) {
+      // Spelled unlike the loads' addresses, or ptxas would keep all nine and spill.
+      u16* to = p.windows[at.slot] + u64(index) * p.channel_pitch;
 #pragma unroll
-      for (int age = 0; age < HISTORY; ++age)
-        windows[index * HISTORY + age] = history[age + !VERIFY];
+      for (int age = 0; age < HISTORY; ++age, to += p.age_pitch) *to = history[age + !VERIFY];
     }
 #pragma unroll
     for (int t = 0; t < CAPACITY; ++t)
-      if (t < p.count) inputs[u32(t * conv_channels(p) + index)] = history[HISTORY + t];
+      if (t < at.count) inputs[u32(t * conv_channels(p) + index)] = history[HISTORY + t];
   }
 };
 
@@ -63,53 +70,58 @@ struct Channel {
 // and no store precedes the cluster's barrier.
 struct Preamble {
   Channel q, k, v;
-  u16 g[TOKENS], output_gate[TOKENS], beta;
-  float A_log, dt_bias, norm_weight;
+  Float<G_TYPE> g[TOKENS];
+  Float<OUTPUT_GATE_TYPE> output_gate[TOKENS];
+  Float<BETA_TYPE> beta = {};
+  Float<A_LOG_TYPE> A_log = {};
+  Float<DT_BIAS_TYPE> dt_bias = {};
+  Float<NORM_WEIGHT_TYPE> norm_weight;
 
   DEVICE Preamble(const Step& p, const Place& at) {
-    const int c = threadIdx.x, keys = (p.heads >> p.group_log2) * SIZE;
-    const int key = (at.head >> p.group_log2) * SIZE + c, value = at.head * SIZE + c;
+    const int c = threadIdx.x, keys = p.key_heads * SIZE;
+    const int key = at.key_head * SIZE + c, value = at.head * SIZE + c;
     const int gate = p.gate_per_head ? at.head : value;
     q.load(p, at, p.q, key, 0);
     k.load(p, at, p.k, key, keys);
     v.load(p, at, p.v, value, 2 * keys);
-    load_column(p, at, p.g, gate, g);
-    if constexpr (NORM) load_column(p, at, p.output_gate, value, output_gate);
-    beta = p.beta[at.token(p, min(c, count_of(p) - 1))][at.head];
-    A_log = p.A_log[at.head], dt_bias = p.dt_bias[gate];
+    load_column(at, p.g, gate, g);
+    if constexpr (NORM) load_column(at, p.output_gate, value, output_gate);
+    if (at.count) beta = p.beta[at.token(min(c, at.count - 1))][at.head];
+    if (p.A_log) A_log = p.A_log[at.head];
+    if (p.dt_bias) dt_bias = p.dt_bias[gate];
     if constexpr (NORM) norm_weight = p.norm_weight[c];
   }
 
   // Each entry is a later one of the stored window, or an accepted token's input.
   DEVICE void load_windows(const Step& p, const Place& at) {
     if constexpr (!CONV) return;
-    const u16 *windows = p.windows[at.slot], *inputs = p.conv_inputs[at.slot];
+    const u16 *windows = p.windows[at.slot], *inputs = p.conv_inputs[at.record_row];
 #pragma unroll
     for (int age = 0; age < HISTORY; ++age) {
       const int i = at.accepted + age;
       const u16* from = i < HISTORY ? windows : inputs;
-      const u32 start = i < HISTORY ? i : (i - HISTORY) * conv_channels(p);
-      const u32 step = i < HISTORY ? HISTORY : 1;
+      const u32 start = i < HISTORY ? i * p.age_pitch : (i - HISTORY) * conv_channels(p);
+      const u32 step = i < HISTORY ? p.channel_pitch : 1;
       q.history[age] = from[start + q.index * step];
       k.history[age] = from[start + k.index * step];
       v.history[age] = from[start + v.index * step];
     }
   }
 
-  DEVICE void publish(const Step& p, Shared& shared) const {
+  DEVICE void publish(const Step& p, const Place& at, Shared& shared) const {
     const int c = threadIdx.x;
-    const float rate = fast_exp(A_log);
-    if (c < TOKENS) shared.tokens[c].beta = sigmoid(widen(beta));
+    const float rate = rate_of(widen(A_log));
+    if (c < TOKENS) shared.tokens[c].beta = p.beta_sigmoid ? sigmoid(widen(beta)) : widen(beta);
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t) {
-      if (t > 0 && t >= p.count) break;
+      if (t > 0 && t >= at.count) break;
       Token& token = shared.tokens[t];
       const float query = q.activated(t), key = k.activated(t);
       token.q[c] = query, token.k[c] = key, token.v[c] = v.activated(t);
-      token.decay[c] = decay_of(p, widen(g[t]) + dt_bias, rate);
+      token.decay[c] = decay_of(p, widen(g[t]) + widen(dt_bias), rate);
       if constexpr (NORM) {
         const float gate = widen(output_gate[t]);
-        token.out_factor[c] = norm_weight * sigmoid(gate) * (p.silu_gate ? gate : 1.f);
+        token.out_factor[c] = widen(norm_weight) * sigmoid(gate) * (p.silu_gate ? gate : 1.f);
       }
       const float squares = sum_lanes<2, 32>(sum_either(query * query, key * key, 1));
       if (lane_index() < 2) (c & 1 ? token.k_squares : token.q_squares)[c / 32] = squares;
@@ -120,13 +132,12 @@ struct Preamble {
     const int c = threadIdx.x;
     if (!at.owns(c)) return;
     if constexpr (CONV) {
-      u16 *windows = p.windows[at.slot], *inputs = p.conv_inputs[at.slot];
-      v.store(p, at, windows, inputs);
-      if (at.member == 0) q.store(p, at, windows, inputs), k.store(p, at, windows, inputs);
+      v.store(p, at);
+      if (at.member == 0 && !p.keys_apart) q.store(p, at), k.store(p, at);
     }
 #pragma unroll
     for (int t = 0; t < CAPACITY; ++t) {
-      if (t >= p.count) break;
+      if (t >= at.count) break;
       Record& record = at.records(p)[t];
       record.decay[c] = shared.tokens[t].decay[c], record.key[c] = shared.tokens[t].k[c];
     }

@@ -29,20 +29,24 @@ from trtllm_kimi.ops.delta_rule.step.triton.token import (
 
 
 @triton.jit
-def _load_conv(step: StepArguments, slot: tl.tensor, channels: tl.tensor) -> tl.tuple:
+def _load_conv(
+    step: StepArguments, conv: tl.tuple, slot: tl.tensor, channels: tl.tensor
+) -> tl.tuple:
     everywhere = channels >= 0
-    window = load_window(row_ptr(step.conv, slot), channels, everywhere)
+    window = load_window(conv, slot, channels, everywhere)
     return window, load_taps(step.conv_weight, channels, everywhere)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _kda_decode_kernel(
     step: StepArguments,
+    conv: tl.tuple,
     g_ptr: tl.tensor,
     g_stride: tl.tensor,
     beta_ptr: tl.tensor,
     beta_stride: tl.tensor,
     slots_ptr: tl.tensor,
+    slots_stride: tl.tensor,
     num_slots: tl.tensor,
     H: tl.constexpr,
     KEY_HEADS: tl.constexpr,
@@ -69,7 +73,7 @@ def _kda_decode_kernel(
     keys = first // V // (H // KEY_HEADS) * K + tl.arange(0, K)
     out_ptr = row_ptr(step.out, request)
 
-    slot = tl.load(slots_ptr + request)
+    slot = tl.load(row_ptr((slots_ptr, slots_stride), request))
     if (slot < 0) | (slot >= num_slots):
         for i in tl.static_range(HEADS):
             tl.store(out_ptr + first + i * SPAN + tl.arange(0, SPAN), 0.0)
@@ -88,28 +92,27 @@ def _kda_decode_kernel(
         if step.output_gate is not None:
             output_gate = tl.load(row_ptr(step.output_gate, request) + values)
             norm_weight = tl.load(step.norm_weight + tl.arange(0, V))
-        if step.conv is not None:
-            v_window, v_taps = _load_conv(step, slot, 2 * KEY_HEADS * K + values)
+        if conv is not None:
+            v_window, v_taps = _load_conv(step, conv, slot, 2 * KEY_HEADS * K + values)
         if i == 0:
             q = tl.load(row_ptr(step.q, request) + keys)
             k = tl.load(row_ptr(step.k, request) + keys)
-            if step.conv is not None:
-                q_window, q_taps = _load_conv(step, slot, keys)
-                k_window, k_taps = _load_conv(step, slot, KEY_HEADS * K + keys)
+            if conv is not None:
+                q_window, q_taps = _load_conv(step, conv, slot, keys)
+                k_window, k_taps = _load_conv(step, conv, slot, KEY_HEADS * K + keys)
             upcoming = tl.load(tile_ptrs)
-            if step.conv is not None:
+            if conv is not None:
                 q, q_window = convolve(q_window, q, q_taps)
                 k, k_window = convolve(k_window, k, k_taps)
             q, k = prepare_keys(q, k, step.scale, L2_NORM)
             q, k = fold(q, upcoming), fold(k, upcoming)
-        if step.conv is not None:
+        if conv is not None:
             v, v_window = convolve(v_window, v, v_taps)
             tl.debug_barrier()
-            window_ptr = row_ptr(step.conv, slot)
-            store_window(window_ptr, 2 * KEY_HEADS * K + values, v_window, values >= 0)
+            store_window(conv, slot, 2 * KEY_HEADS * K + values, v_window, values >= 0)
             if i == 0:
-                store_window(window_ptr, keys, q_window, keys >= 0)
-                store_window(window_ptr, KEY_HEADS * K + keys, k_window, keys >= 0)
+                store_window(conv, slot, keys, q_window, keys >= 0)
+                store_window(conv, slot, KEY_HEADS * K + keys, k_window, keys >= 0)
         decay = fold(decay_of(step, g, gate_parameters), upcoming)
         beta = prepare_beta(beta, BETA_SIGMOID)
         v = v.to(tl.float32)

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from trtllm_kimi.ops.delta_rule.conv.triton.window import strided
 from trtllm_kimi.ops.delta_rule.inputs_triton import inverse_norm, log_decay
 from trtllm_kimi.ops.delta_rule.step.call import StepCall
 
@@ -24,7 +25,6 @@ class StepArguments(NamedTuple):
     v: Rows
     out: Rows
     state: Rows
-    conv: Rows | None
     output_gate: Rows | None
     A_log: torch.Tensor | None
     dt_bias: torch.Tensor | None
@@ -44,23 +44,24 @@ def step_arguments(call: StepCall) -> tuple:
     """Return the leading arguments of the decode and verify kernels.
 
     Those outside `StepArguments` may be aligned differently in each call, and Triton can only be
-    told to ignore that for a parameter of its own.
+    told to ignore that for a parameter of its own. The windows have a stride of 1, which Triton 3.6
+    cannot take in a nested tuple.
     """
     q, k, v, g, beta, A_log, dt_bias, lower_bound, scale, l2_norm, beta_sigmoid = call.inputs
-    pitched = (q, k, v, call.out, call.state_pool, call.conv_pool, call.output_gate)
+    pitched = map(rows_of, (q, k, v, call.out, call.state_pool, call.output_gate))
     parameters = (A_log, dt_bias, call.conv_weight, call.norm_weight)
-    step = StepArguments._make(
-        (*map(rows_of, pitched), *parameters, lower_bound, scale, call.norm_eps)
-    )
+    step = StepArguments._make((*pitched, *parameters, lower_bound, scale, call.norm_eps))
     slots, heads, value_size, key_size = call.state_pool.shape
     return (
-        step, g, g.stride(0), beta, beta.stride(0), call.state_indices, slots,
-        heads, q.shape[1], key_size, value_size,
+        step, strided(call.conv_pool), *rows_of(g), *rows_of(beta), *rows_of(call.state_indices),
+        slots, heads, q.shape[1], key_size, value_size,
         g.dim() == 2, l2_norm, beta_sigmoid, call.gate_activation == "silu",
     )  # fmt: skip
 
 
-UNSPECIALISED = ["g_ptr", "g_stride", "beta_ptr", "beta_stride", "slots_ptr", "num_slots"]
+UNSPECIALISED = [
+    "g_ptr", "g_stride", "beta_ptr", "beta_stride", "slots_ptr", "slots_stride", "num_slots",
+]  # fmt: skip
 
 
 @triton.jit
@@ -102,9 +103,11 @@ def decay_of(step: StepArguments, g: tl.tensor, parameters: tl.tuple) -> tl.tens
     g = g.to(tl.float32)
     if step.A_log is not None:
         A_log, bias = parameters
-        g = log_decay(g + bias, tl.exp(A_log), step.lower_bound, step.lower_bound is not None)
+        # An infinite rate would make NaN of a gate of zero.
+        rate = tl.exp(tl.where(A_log > 88.0, 88.0, A_log))
+        g = log_decay(g + bias, rate, step.lower_bound, step.lower_bound is not None)
     # The fast exp errs by an ulp or two, which a slow channel would compound over every token.
-    return tl.where(g > -0.01, 1.0 + g * (1.0 + g * (0.5 + g / 6.0)), tl.exp(g))
+    return tl.where(tl.abs(g) < 0.01, 1.0 + g * (1.0 + g * (0.5 + g / 6.0)), tl.exp(g))
 
 
 @triton.jit
