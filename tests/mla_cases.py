@@ -21,9 +21,9 @@ def nan_tensor(shape, dtype, device):
     return torch.empty(shape, dtype=dtype, device=device).view(torch.uint8).fill_(255).view(dtype)
 
 
-def random_rows(lengths, device, seed=0):
+def random_rows(lengths, device, seed=0, width=ROW_DIM):
     generator = torch.Generator(device).manual_seed(seed)
-    return [torch.randn(n, ROW_DIM, generator=generator, device=device) for n in lengths]
+    return [torch.randn(n, width, generator=generator, device=device) for n in lengths]
 
 
 def paged(requests, dtype, tokens_per_block=64, max_blocks=None):
@@ -32,9 +32,9 @@ def paged(requests, dtype, tokens_per_block=64, max_blocks=None):
     Page 0 and the other unused rows are NaN, and unused table entries point far outside. The pool
     and the table are strided as in TensorRT-LLM, where layers interleave.
     """
-    device = requests[0].device
+    device, width = requests[0].device, requests[0].shape[1]
     counts = [-(-len(rows) // tokens_per_block) for rows in requests]
-    pool = nan_tensor((sum(counts) + 2, 2, tokens_per_block, ROW_DIM), dtype, device)[:, 1]
+    pool = nan_tensor((sum(counts) + 2, 2, tokens_per_block, width), dtype, device)[:, 1]
     table = torch.full((len(counts), 2, max_blocks or max(counts) + 1), -(2**30), dtype=torch.int32)
     table[..., ::2] = 2**30
     table = table.to(device)[:, 1]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trtllm_kimi.ops.mla.latent import LATENT_DIM, PAGE_SIZES, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi_plugin.host import find
 
 _MAX_HEADS = 128
@@ -146,6 +146,6 @@ def _cache_refusal(attn: Any, metadata: Any) -> str | None:
         return "the layer has no index in the cache"
     if metadata.kv_layout != "HND":
         return f"the {metadata.kv_layout} cache layout"
-    if metadata.tokens_per_block not in PAGE_SIZES:
+    if metadata.tokens_per_block % 16:
         return f"pages of {metadata.tokens_per_block} tokens"
     return None

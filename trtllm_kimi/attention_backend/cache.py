@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from trtllm_kimi.free_list import FreeList
-from trtllm_kimi.ops.mla.latent import CACHE_DTYPES, PAGE_SIZES, ROW_DIM
+from trtllm_kimi.ops.mla.latent import CACHE_DTYPES, ROW_DIM
+from trtllm_kimi.ops.runtime.checks import check_int
 
 if TYPE_CHECKING:
     from trtllm_kimi.mamba.cache import MambaLayerCache, RecurrentStateCache
 
 
 class PagedLatentCache(FreeList):
-    """A pool `[capacity, tokens_per_block, 576]` for each MLA layer. A page id spans all layers."""
+    """A pool `[capacity, tokens_per_block, row_width]` for each MLA layer. A page id spans all."""
 
     def __init__(
         self,
@@ -24,23 +25,25 @@ class PagedLatentCache(FreeList):
         tokens_per_block: int,
         dtype: torch.dtype,
         device: torch.device | str,
+        row_width: int = ROW_DIM,
     ) -> None:
-        if tokens_per_block not in PAGE_SIZES:
-            raise ValueError(f"tokens_per_block must be in {PAGE_SIZES}, got {tokens_per_block}")
+        for name, size in (("tokens_per_block", tokens_per_block), ("row_width", row_width)):
+            if check_int(name, size) < 1:
+                raise ValueError(f"{name} must be at least 1, got {size}")
         if dtype not in CACHE_DTYPES:
             raise ValueError(f"the cache dtype must be in {CACHE_DTYPES}, got {dtype}")
         super().__init__(capacity, "pages")
         self.tokens_per_block = tokens_per_block
         self.dtype = dtype
         self._pools = {
-            layer: torch.empty(capacity, tokens_per_block, ROW_DIM, dtype=dtype, device=device)
+            layer: torch.empty(capacity, tokens_per_block, row_width, dtype=dtype, device=device)
             for layer in layer_indices
         }
 
     @staticmethod
-    def bytes_per_page(tokens_per_block: int, dtype: torch.dtype) -> int:
+    def bytes_per_page(tokens_per_block: int, dtype: torch.dtype, row_width: int = ROW_DIM) -> int:
         """Return the device memory that one page takes in one layer."""
-        return tokens_per_block * ROW_DIM * dtype.itemsize
+        return tokens_per_block * row_width * dtype.itemsize
 
     def pages_for(self, num_tokens: int) -> int:
         """Return the number of pages that hold `num_tokens` rows."""

@@ -16,20 +16,22 @@ from trtllm_kimi.attention_backend.fmha.interface import (
 from trtllm_kimi.attention_backend.fmha.manager import FmhaManager
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
 from trtllm_kimi.ops.mla.append import mla_append
-from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM
 from trtllm_kimi.ops.runtime.checks import check_tensor
 from trtllm_kimi.sharding import load_shard, local_count
 
 
 @dataclass(frozen=True)
 class MlaConfig:
-    """An unsharded MLA layer. Cache rows are always 512 latent and 64 shared key channels.
+    """An unsharded MLA layer.
 
     Attributes:
         q_lora_rank: The width of the query's bottleneck, or None for a plain `q_proj`.
         use_output_gate: Whether the heads' output is multiplied by `sigmoid(g_proj(x))`.
         latent_norm_eps: The epsilon of both latent norms, which is not the model's `rms_norm_eps`.
         kv_cache_scale: An E4M3 cache holds rows divided by this, and queries are quantized alike.
+        kv_lora_rank: The latent channels of a cache row.
+        qk_rope_head_dim: Its key channels that all heads share.
     """
 
     hidden_size: int
@@ -40,6 +42,13 @@ class MlaConfig:
     v_head_dim: int = 128
     latent_norm_eps: float = 1e-6
     kv_cache_scale: float = 1.0
+    kv_lora_rank: int = LATENT_DIM
+    qk_rope_head_dim: int = ROPE_DIM
+
+    @property
+    def row_width(self) -> int:
+        """The width of a cache row."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -65,7 +74,12 @@ class MLA(nn.Module):
         self.tp_size, self.tp_rank = tp_size, tp_rank
         self.num_heads = heads = local_count("num_heads", config.num_heads, tp_size, tp_rank)
         self.attn = AttentionLayer(
-            layer_idx, heads, config.qk_nope_head_dim, kv_cache_scale=config.kv_cache_scale
+            layer_idx,
+            heads,
+            config.qk_nope_head_dim,
+            config.qk_rope_head_dim,
+            config.kv_lora_rank,
+            kv_cache_scale=config.kv_cache_scale,
         )
         self.fmha_manager = FmhaManager(self.attn)
         self._bmm_scales: torch.Tensor | None = None
@@ -74,15 +88,16 @@ class MLA(nn.Module):
             return nn.Parameter(torch.empty(shape, dtype=dtype, device=device), requires_grad=False)
 
         rank, key_dim, value_dim = config.q_lora_rank, config.qk_nope_head_dim, config.v_head_dim
-        q_width, o_width = heads * (key_dim + ROPE_DIM), heads * value_dim
+        q_width, o_width = heads * (key_dim + config.qk_rope_head_dim), heads * value_dim
         # Every projection of the input is one GEMM: [cache row | output gate | query].
-        self._in_widths = [ROW_DIM, o_width if config.use_output_gate else 0, rank or q_width]
+        gate_width = o_width if config.use_output_gate else 0
+        self._in_widths = [config.row_width, gate_width, rank or q_width]
         self.in_proj = weight(sum(self._in_widths), config.hidden_size)
         if rank:
             self.q_a_layernorm = weight(rank)
             self.q_b_proj = weight(q_width, rank)
-        self.kv_a_layernorm = weight(LATENT_DIM)
-        self.kv_b_proj = weight(heads, key_dim + value_dim, LATENT_DIM)
+        self.kv_a_layernorm = weight(config.kv_lora_rank)
+        self.kv_b_proj = weight(heads, key_dim + value_dim, config.kv_lora_rank)
         self.o_proj = weight(config.hidden_size, o_width)
 
     def weight_names(self) -> list[str]:
@@ -144,11 +159,11 @@ class MLA(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Append all new rows. Return the generations' absorbed queries, and their E4M3 copy."""
         kv_cache = metadata.kv_cache_manager.get_buffers(self.layer_idx)
-        key_dim = self.config.qk_nope_head_dim
-        q_key, q_rope = q.unflatten(1, (self.num_heads, -1)).split([key_dim, ROPE_DIM], -1)
-        absorbed = q.new_empty(len(q), self.num_heads, ROW_DIM)
+        key_dim, latent_dim = self.config.qk_nope_head_dim, self.config.kv_lora_rank
+        q_key, q_rope = q.unflatten(1, (self.num_heads, -1)).tensor_split([key_dim], -1)
+        absorbed = q.new_empty(len(q), self.num_heads, self.config.row_width)
         quantized = torch.empty_like(absorbed, dtype=FP8) if kv_cache.dtype == FP8 else None
-        _multiply_by_head(q_key, self.kv_b_proj[:, :key_dim], absorbed[..., :LATENT_DIM])
+        _multiply_by_head(q_key, self.kv_b_proj[:, :key_dim], absorbed[..., :latent_dim])
         mla_append(
             latent,
             self.kv_a_layernorm,
@@ -175,13 +190,13 @@ class MLA(nn.Module):
         out: torch.Tensor,
         metadata: AttentionMetadata,
     ) -> None:
-        output = q.new_empty(len(q), self.num_heads * LATENT_DIM)
+        output = q.new_empty(len(q), self.num_heads * self.config.kv_lora_rank)
         args = AttentionForwardArgs(output, AttentionInputType.generation_only)
         if quantized is not None:
             args.quant_q_buffer = quantized
             args.mla_bmm1_scale, args.mla_bmm2_scale = self._scales_on(q.device).split([2, 1])
         self._run_fmha(q.flatten(1), metadata, args)
-        mixed_rows = args.output.view(len(q), self.num_heads, LATENT_DIM)
+        mixed_rows = args.output.unflatten(1, (self.num_heads, -1))
         to_values = self.kv_b_proj[:, self.config.qk_nope_head_dim :].mT
         _multiply_by_head(mixed_rows, to_values, out.unflatten(1, (self.num_heads, -1)))
 

@@ -10,6 +10,7 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __maxnreg__(count)
 #define threadIdx (emu::self->index)
 #define blockIdx (emu::self->block->index)
 #define gridDim (emu::launch.grid)
@@ -65,6 +66,14 @@ T __ldcg(const T* pointer) {
 inline void __threadfence() {}
 inline void __syncthreads() {
   emu::sync(emu::self->block->barrier, emu::launch.threads, "__syncthreads");
+}
+inline bool __syncthreads_or(bool vote) {
+  unsigned& votes = emu::self->block->votes;
+  const unsigned before = votes;
+  __syncthreads();
+  votes += vote;
+  __syncthreads();
+  return votes != before;
 }
 inline void __syncwarp() {
   int nothing;

@@ -66,7 +66,7 @@ struct Thread {
 
 struct Block {
   uint3 index;
-  unsigned rank, running;
+  unsigned rank, running, votes;
   Cluster* cluster;
   char* shared;
   std::vector<Thread> threads;

@@ -25,6 +25,7 @@ LAYER = 3
 CONFIGS = {
     "k3": MlaConfig(64, 4, q_lora_rank=32, use_output_gate=True),
     "linear": MlaConfig(64, 4),
+    "narrow": MlaConfig(64, 4, qk_nope_head_dim=32, kv_lora_rank=128, qk_rope_head_dim=32),
 }
 
 
@@ -36,7 +37,8 @@ class Server:
         for name in self.module.weight_names():
             self.module.load_weight(name, weights[name])
         cache_dtype = FP8 if fp8 else dtype
-        cache = PagedLatentCache([LAYER], 40, tokens_per_block=16, dtype=cache_dtype, device=device)
+        like = dict(dtype=cache_dtype, device=device, row_width=config.row_width)
+        cache = PagedLatentCache([LAYER], 40, tokens_per_block=16, **like)
         cache.get_buffers(LAYER).view(torch.uint8).fill_(255)
         self.metadata = AttentionMetadata(4, 160, 160, KvCacheManager(cache), device)
         self.cached = [0] * 4

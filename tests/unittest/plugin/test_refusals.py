@@ -49,7 +49,7 @@ def is_ours(call):
         ("meta", "helix_position_offsets", TENSOR, "Helix"),
         ("meta", "num_sparse_topk", 8, "sparse"),
         ("meta", "kv_layout", "NHD", "NHD"),
-        ("meta", "tokens_per_block", 256, "pages of 256"),
+        ("meta", "tokens_per_block", 24, "pages of 24"),
         ("meta", "kv_cache_block_offsets", None, "kv_cache_block_offsets"),
         ("meta", "kv_cache_manager", object(), "cache manager object"),
         ("cache", "num_pools", 2, "several pools"),

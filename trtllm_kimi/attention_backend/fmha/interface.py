@@ -24,6 +24,7 @@ class AttentionLayer:
     Attributes:
         layer_idx: Selects the layer's pool.
         num_heads: This rank's query heads.
+        qk_nope_head_dim: K. A cache row has `kv_lora_rank` (L) and `qk_rope_head_dim` (R) columns.
         kv_cache_scale: The dequantization scale of an E4M3 cache, and of the quantized query.
         sparse_params: Anything but None asks for sparse attention.
     """
@@ -49,9 +50,9 @@ class AttentionForwardArgs:
     """One call's buffers. The new rows are already in the cache.
 
     Attributes:
-        output: Contiguous: `[T, H * V]` for contexts, `[T, H * 512]` for generations.
+        output: Contiguous: `[T, H * V]` for contexts, `[T, H * L]` for generations.
         attention_input_type: Which rows `q` and `output` hold.
-        kv_b_proj: Contexts only: `[H, K + V, 512]`, which expands a row to keys and values.
+        kv_b_proj: Contexts only: `[H, K + V, L]`, which expands a row to keys and values.
         quant_q_buffer: Generations on an E4M3 cache only: contiguous uint8 or E4M3, starting with
             the quantized query. It may be longer.
         mla_bmm1_scale: Likewise: fp32 `[2]`. The first is the softmax scale times the query's and
@@ -75,7 +76,7 @@ class AttentionForwardArgs:
 class Fmha(abc.ABC):
     """An attention library, bound to one layer.
 
-    `q` is contiguous: `[T, H * (K + 64)]` for contexts and absorbed, `[T, H * 576]`, for
+    `q` is contiguous: `[T, H * (K + R)]` for contexts and absorbed, `[T, H * (L + R)]`, for
     generations. `k` and `v` are None for MLA, whose keys and values come from the cache.
     """
 

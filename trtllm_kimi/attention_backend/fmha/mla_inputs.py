@@ -6,20 +6,21 @@ import torch
 
 from trtllm_kimi.attention_backend.fmha.interface import AttentionForwardArgs, AttentionLayer
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
-from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
+from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES, check_tensor
 
 
 class GenerationInputs(NamedTuple):
     """Views of a generation call's buffers, as `mla_decode` takes them."""
 
-    q: torch.Tensor  # [B, Q, H, 576], of the cache's dtype
+    q: torch.Tensor  # [B, Q, H, L + R], of the cache's dtype
     kv_cache: torch.Tensor
     block_table: torch.Tensor
     seq_lens: torch.Tensor
     bmm1_scale: float | torch.Tensor  # Device tensors for an E4M3 cache.
     bmm2_scale: float | torch.Tensor
-    out: torch.Tensor  # [B, Q, H, 512]
+    value_width: int  # L
+    out: torch.Tensor  # [B, Q, H, L]
 
 
 def dense_mla_refusal(
@@ -28,11 +29,6 @@ def dense_mla_refusal(
     """Say how a call differs from dense, causal MLA with unquantized output, if it does."""
     if not attn.is_mla_enable:
         return "the layer is not MLA"
-    if (attn.kv_lora_rank, attn.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM):
-        return (
-            f"cache rows must be {LATENT_DIM} + {ROPE_DIM} wide, "
-            f"got {attn.kv_lora_rank} + {attn.qk_rope_head_dim}"
-        )
     if attn.sparse_params is not None:
         return "sparse attention is not supported"
     if has_kv:
@@ -60,8 +56,9 @@ def generation_inputs(
 ) -> GenerationInputs:
     """Check a generation call's buffers, without reading them."""
     batch, queries, heads = metadata.num_generations, metadata.generation_seq_len_q, attn.num_heads
-    check_tensor("q", q, (batch * queries, heads * ROW_DIM), FLOAT_DTYPES, dense_from=0)
-    out_shape = (batch * queries, heads * LATENT_DIM)
+    latent_dim, width = attn.kv_lora_rank, attn.kv_lora_rank + attn.qk_rope_head_dim
+    check_tensor("q", q, (batch * queries, heads * width), FLOAT_DTYPES, dense_from=0)
+    out_shape = (batch * queries, heads * latent_dim)
     check_tensor("output", args.output, out_shape, (q.dtype,), q.device, dense_from=0)
     kv_cache = metadata.kv_cache_manager.get_buffers(attn.layer_idx)
     bmm1_scale: float | torch.Tensor = attn.softmax_scale
@@ -72,13 +69,14 @@ def generation_inputs(
         bmm2_scale = _checked_scale("mla_bmm2_scale", args.mla_bmm2_scale, q.device)
     requests = slice(metadata.num_contexts, metadata.num_contexts + batch)
     return GenerationInputs(
-        q.view(batch, queries, heads, ROW_DIM),
+        q.view(batch, queries, heads, width),
         kv_cache,
         metadata.kv_cache_block_offsets[0, requests, 0],
         metadata.kv_lens_cuda_runtime[requests],
         bmm1_scale,
         bmm2_scale,
-        args.output.view(batch, queries, heads, LATENT_DIM),
+        latent_dim,
+        args.output.view(batch, queries, heads, latent_dim),
     )
 
 

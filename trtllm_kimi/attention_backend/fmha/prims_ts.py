@@ -19,7 +19,7 @@ from trtllm_kimi.attention_backend.fmha.mla_inputs import (
 )
 from trtllm_kimi.attention_backend.metadata import AttentionMetadata
 from trtllm_kimi.ops.mla.decode import mla_decode, workspace_size
-from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM
 
 MAX_HEADS = 128
 MAX_QUERY_TOKENS = 8
@@ -73,6 +73,11 @@ class PrimsTSFmha(Fmha):
             attn, k is not None or v is not None, metadata, forward_args
         ):
             return reason
+        if (attn.kv_lora_rank, attn.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM):
+            return (
+                f"cache rows must be {LATENT_DIM} + {ROPE_DIM} wide, "
+                f"got {attn.kv_lora_rank} + {attn.qk_rope_head_dim}"
+            )
         if not 1 <= attn.num_heads <= MAX_HEADS:
             return f"1 to {MAX_HEADS} heads are supported, got {attn.num_heads}"
         if queries > MAX_QUERY_TOKENS:

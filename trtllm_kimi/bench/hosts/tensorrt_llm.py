@@ -124,5 +124,5 @@ def _host_decode(problem: StepProblem) -> Call:
 
 
 def _host_mla(problem: mla_problem.MlaProblem) -> Call:
-    decode = _peers().prims_ts_mla_decode(*problem, mla_problem.SOFTMAX_SCALE)
+    decode = _peers().prims_ts_mla_decode(*problem[:4], mla_problem.SOFTMAX_SCALE)
     return lambda: (decode(),)

@@ -4,9 +4,6 @@ import triton.language as tl
 
 from trtllm_kimi.ops.mla import latent
 
-LATENT = tl.constexpr(latent.LATENT_DIM)
-ROPE = tl.constexpr(latent.ROPE_DIM)
-ROW = tl.constexpr(latent.ROW_DIM)
 FP8_MAX = tl.constexpr(latent.FP8_MAX)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # A running maximum starts finite: a query that sees no row then has zero weights, not NaN.

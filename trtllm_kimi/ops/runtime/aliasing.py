@@ -21,6 +21,7 @@ def check_apart(
     names: Iterable[str],
     tensors: Iterable[torch.Tensor | None],
     in_place: Collection[str] = (),
+    out_name: str = "out",
 ) -> None:
     """Raise if `out` shares a byte with another view of its storage. Their rows may interleave.
 
@@ -29,12 +30,13 @@ def check_apart(
         names: The tensors' names.
         tensors: The op's other arguments.
         in_place: The names of those that `out` may coincide with exactly.
+        out_name: What the caller calls `out`.
     """
     if torch.compiler.is_compiling():
         # Traced tensors have no addresses, so only the very same tensor can be told.
         for name, tensor in zip(names, tensors, strict=True):
             if tensor is out and name not in in_place:
-                raise _overlap(name, in_place)
+                raise _overlap(out_name, name, in_place)
         return
     storage = out.untyped_storage()
     for name, tensor in zip(names, tensors, strict=True):
@@ -48,13 +50,13 @@ def check_apart(
         if name in in_place and distance == 0 and ours == theirs and tensor.shape == out.shape:
             continue
         if _meet(ours, theirs, distance):
-            raise _overlap(name, in_place)
+            raise _overlap(out_name, name, in_place)
 
 
-def _overlap(name: str, in_place: Collection[str]) -> ValueError:
+def _overlap(out: str, name: str, in_place: Collection[str]) -> ValueError:
     if name in in_place:
-        return ValueError(f"out shares memory with {name}, but is not exactly {name}")
-    return ValueError(f"out shares memory with {name}, on which the op cannot run in place")
+        return ValueError(f"{out} shares memory with {name}, but is not exactly {name}")
+    return ValueError(f"{out} shares memory with {name}, on which the op cannot run in place")
 
 
 def _rows(tensor: torch.Tensor) -> _Rows:

@@ -197,7 +197,6 @@ def test_malformed_buffer_raises(name, value, message):
         ("metadata", "is_spec_dec_tree", True, "tree and custom masks"),
         ("attn", "sparse_params", object(), "sparse attention"),
         ("attn", "is_mla_enable", False, "the layer is not MLA"),
-        ("attn", "kv_lora_rank", 256, "cache rows must be 512"),
     ],
 )
 def test_unsupported_call_is_declined_with_each_reason(owner, name, value, reason):

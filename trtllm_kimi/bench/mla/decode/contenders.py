@@ -13,13 +13,15 @@ from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.tiers import capability, multiprocessor_count
 
 _FLASHINFER_WORKSPACE_BYTES = 128 << 20
+_FLASH_ATTENTION_SPLITS = 32  # vLLM's limit in steps that CUDA graphs can hold
 
 
 def ours(problem: MlaProblem) -> Call:
     """With a workspace of the caller's, as the attention backend calls it."""
     device = problem.q.device
     workspace = torch.empty(workspace_size(device), dtype=torch.uint8, device=device)
-    return lambda: (mla_decode(*problem, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
+    arguments = problem._asdict()
+    return lambda: (mla_decode(**arguments, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
 
 
 def _require_hopper(problem: MlaProblem) -> None:
@@ -30,7 +32,7 @@ def _require_hopper(problem: MlaProblem) -> None:
 def _flash_mla_fp8(problem: MlaProblem) -> Call:
     _require_hopper(problem)
     ops = peers.vllm_ops("_flashmla_extension_C")
-    q, kv_cache, block_table, seq_lens = problem
+    q, kv_cache, block_table, seq_lens = problem[:4]
     _, tokens, heads, _ = q.shape
     plan = ops.get_mla_decoding_metadata_dense_fp8(seq_lens, tokens * heads, 1)
     one = torch.ones(1, device=q.device)
@@ -49,11 +51,35 @@ def _flash_mla_bf16(problem: MlaProblem) -> Call:
     return lambda: decode(*step, *plan, None)[:1]
 
 
+def _flash_attention_bf16(problem: MlaProblem) -> Call:
+    """FlashAttention-3 as vLLM's default MLA backend calls it, also on a bf16 cache."""
+    _require_hopper(problem)
+    ops = peers.vllm_ops("vllm_flash_attn/_vllm_fa3_C", "_vllm_fa3_C")
+    q, kv_cache, block_table, seq_lens, cu_seqlens, longest = problem
+    if cu_seqlens is None:
+        longest = q.shape[1]
+        cu_seqlens = longest * torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+    q_latent, q_rope = q.flatten(0, -3).bfloat16().tensor_split([LATENT_DIM], -1)
+    latent, rope = kv_cache.bfloat16().unsqueeze(2).tensor_split([LATENT_DIM], -1)
+    sizes, window = (longest, int(seq_lens.max())), (-1, -1)
+    plan = ops.get_scheduler_metadata(
+        len(seq_lens), *sizes, q.shape[-2], 1, ROW_DIM - LATENT_DIM, LATENT_DIM, torch.bfloat16,
+        seq_lens, cu_seqlens, *[None] * 4, kv_cache.shape[1], 0, True, *window, False,
+        _FLASH_ATTENTION_SPLITS, None, 0,
+    )  # fmt: skip
+    arguments = (
+        q_rope, rope, latent, None, None, q_latent, None, cu_seqlens, *[None] * 3, seq_lens,
+        *sizes, block_table, *[None] * 8, SOFTMAX_SCALE, True, *window, 0.0, True, plan,
+        _FLASH_ATTENTION_SPLITS, None, 0, None, 1, 0, None,
+    )  # fmt: skip
+    return lambda: ops.fwd(*arguments)[:1]
+
+
 def _flashinfer_bf16(problem: MlaProblem) -> Call:
     """Its fa3 backend, also on a bf16 cache. nvcc builds it at the first call."""
     _require_hopper(problem)
     mla = importlib.import_module("flashinfer.mla")
-    q, kv_cache, block_table, seq_lens = problem
+    q, kv_cache, block_table, seq_lens = problem[:4]
     batch, tokens, heads, _ = q.shape
     workspace = torch.empty(_FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
     wrapper = mla.BatchMLAPagedAttentionWrapper(workspace, backend="fa3")
@@ -99,5 +125,6 @@ def _vllm_triton(problem: MlaProblem) -> Call:
 
 FLASH_MLA_FP8 = Contender("FlashMLA FP8", _flash_mla_fp8)
 FLASH_MLA_BF16 = Contender("FlashMLA bf16", _flash_mla_bf16)
+FLASH_ATTENTION_BF16 = Contender("FA3 bf16", _flash_attention_bf16)
 FLASHINFER_BF16 = Contender("FlashInfer bf16", _flashinfer_bf16)
 VLLM_TRITON = Contender("vLLM Triton", _vllm_triton)

@@ -3,7 +3,7 @@
 import torch
 
 from trtllm_kimi.ops.mla.append.call import MlaAppendCall
-from trtllm_kimi.ops.mla.latent import FP8, FP8_MAX, LATENT_DIM
+from trtllm_kimi.ops.mla.latent import FP8, FP8_MAX
 
 
 def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
@@ -14,14 +14,15 @@ def quantize(x: torch.Tensor, scale: float) -> torch.Tensor:
 def mla_append_reference(call: MlaAppendCall) -> None:
     """Do what `mla_append` documents, in float32."""
     latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale = call
-    compressed, rope = latent[:, :LATENT_DIM].float(), latent[:, LATENT_DIM:].float()
+    latent_dim = len(norm_weight)
+    compressed, rope = latent[:, :latent_dim].float(), latent[:, latent_dim:].float()
     normed = compressed * torch.rsqrt(compressed.square().mean(-1, keepdim=True) + eps)
     rows = torch.cat([normed * norm_weight.float(), rope], -1)
     rows = quantize(rows, scale) if kv_cache.dtype == FP8 else rows.to(kv_cache.dtype)
     if len(rows):
         _scatter(kv_cache.view(torch.uint8), cache_rows.long(), rows.view(torch.uint8))
     if q is not None and q_rope is not None:
-        q[..., LATENT_DIM:] = q_rope
+        q[..., latent_dim:] = q_rope
         if quant_q is not None:
             quant_q.copy_(quantize(q, scale))
 

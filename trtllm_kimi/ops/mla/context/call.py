@@ -18,3 +18,16 @@ class MlaContextCall(NamedTuple):
     total_kv_len: int
     softmax_scale: float
     kv_scale: float
+
+    @property
+    def latent_dim(self) -> int:
+        return self.kv_b_weight.shape[2]
+
+    @property
+    def rope_dim(self) -> int:
+        return self.kv_cache.shape[2] - self.latent_dim
+
+    @property
+    def key_dim(self) -> int:
+        """The columns of a head's key that are expanded from the latent."""
+        return self.q.shape[2] - self.rope_dim

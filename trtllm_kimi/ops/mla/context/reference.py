@@ -5,7 +5,6 @@ from itertools import pairwise
 import torch
 
 from trtllm_kimi.ops.mla.context.call import MlaContextCall
-from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM
 
 _QUERY_BLOCK = 256  # Scores are formed for this many queries at a time, to keep memory linear.
 
@@ -13,14 +12,14 @@ _QUERY_BLOCK = 256  # Scores are formed for this many queries at a time, to keep
 def mla_context_reference(call: MlaContextCall, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Attend one context at a time, computing and returning `dtype`. Reads lengths on the host."""
     out = torch.empty_like(call.out, dtype=dtype)
-    tokens_per_block, key_dim = call.kv_cache.shape[1], call.q.shape[2] - ROPE_DIM
+    tokens_per_block, key_dim = call.kv_cache.shape[1], call.key_dim
     spans = zip(pairwise(call.cu_seqlens.tolist()), call.cu_kv_lens.diff().tolist(), strict=True)
     for pages, ((first, stop), length) in zip(call.block_table, spans, strict=True):
         position = torch.arange(length, device=out.device)
         rows = call.kv_cache[
             pages[position // tokens_per_block].long(), position % tokens_per_block
         ]
-        latent, rope = (rows.to(dtype) * call.kv_scale).split([LATENT_DIM, ROPE_DIM], -1)
+        latent, rope = (rows.to(dtype) * call.kv_scale).split([call.latent_dim, call.rope_dim], -1)
         expanded = latent @ call.kv_b_weight.to(dtype).mT  # [H, length, K + V]
         keys = torch.cat([expanded[..., :key_dim], rope.expand(len(expanded), -1, -1)], -1)
         for start in range(first, stop, _QUERY_BLOCK):

@@ -61,8 +61,8 @@ class MergeTiling(NamedTuple):
 MERGE_TILING = Table(
     Rule(
         MergeTiling(32, 1, 128),
-        "a small batch has many parts a request, and needs narrow programs to fill the GPU",
-        lambda f: f.splits > 8 * f.batch,
+        "a small batch has many parts an item, and needs narrow programs to fill the GPU",
+        lambda f: f.splits > 8 * f.items,
     ),
     Rule(MergeTiling(2, 4, 512), "whole rows"),
 )

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 _OUT_OF_MEMORY = 2  # CUresult
-_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 8, 9  # CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("7IPPI4x")  # CUlaunchConfig
@@ -41,6 +41,7 @@ class Function:
         shared_bytes: int,
         cluster: int,
         overlap: bool,
+        shares_sm: bool = False,
     ) -> None:
         self._launch = _library().cuLaunchKernelEx
         self._index = _index_of(device)
@@ -57,6 +58,8 @@ class Function:
             _call("cuModuleLoadData", byref(module), cubin)
             _call("cuModuleGetFunction", byref(self._handle), module, name.encode())
             _call("cuFuncSetAttribute", self._handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+            if shares_sm:
+                _call("cuFuncSetAttribute", self._handle, _SHARED_CARVEOUT, 100)
 
     def launch(self, grid: Sequence[int], params: bytes) -> None:
         """Queue the kernel on torch's current stream of its device."""

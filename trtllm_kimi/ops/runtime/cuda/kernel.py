@@ -27,6 +27,7 @@ class Kernel:
         cluster: The blocks of a cluster, along x.
         overlap: Let it start before the stream's previous kernel ends. It must then call
             `wait_for_previous_kernel()` before it touches global memory.
+        shares_sm: Set the SM up with all its shared memory, so that another kernel's block fits.
     """
 
     source: compiler.Source
@@ -36,6 +37,7 @@ class Kernel:
     defines: Mapping[str, int] = field(default_factory=dict)
     cluster: int = 1
     overlap: bool = False
+    shares_sm: bool = False
     _loaded: dict[torch.device, driver.Function] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -91,4 +93,5 @@ def load_function(kernel: Kernel, device: torch.device) -> driver.Function:
         shared_bytes=kernel.shared_bytes,
         cluster=kernel.cluster,
         overlap=kernel.overlap,
+        shares_sm=kernel.shares_sm,
     )

@@ -9,6 +9,7 @@ from tests.mla_cases import ERROR_LIMITS, nan_tensor
 from tests.numerics import relative_error, same_bits
 from trtllm_kimi.ops.mla.append import mla_append
 from trtllm_kimi.ops.mla.latent import FP8
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 FP8_LIMIT = 0.035  # Rounding a normal variable to E4M3 gives 2.7%.
 
@@ -49,6 +50,25 @@ def test_queries_are_finished_and_quantized(backend):
     )  # fmt: skip
     assert torch.equal(q, expected)
     assert torch.equal(quant_q.float(), (expected * 4).to(FP8).float())
+
+
+@pytest.mark.parametrize(("latent_dim", "rope_dim"), [(128, 32), (14, 6)])
+def test_other_widths_and_page_sizes(backend, latent_dim, rope_dim):
+    if backend.tier is Tier.TRITON and latent_dim == 14:
+        pytest.skip("only the reference takes these widths")
+    width = latent_dim + rope_dim
+    pool, latent = (
+        nan_tensor((2, 3, width), backend.dtype, backend.device),
+        randn(backend, 1, width),
+    )
+    q, q_rope, weight = (
+        randn(backend, *s) for s in [(1, 2, width), (1, 2, rope_dim), (latent_dim,)]
+    )
+    mla_append(latent, weight, pool, int32(backend, 4), eps=0.1, q=q, q_rope=q_rope)
+    expected = latent[0].double()
+    expected[:latent_dim] = F.rms_norm(expected[:latent_dim], (latent_dim,), weight.double(), 0.1)
+    assert relative_error(pool[1, 1], expected) < ERROR_LIMITS[backend.dtype]
+    assert torch.equal(q[..., latent_dim:], q_rope)
 
 
 def test_token_offsets_past_32_bits(backend):

@@ -5,6 +5,7 @@ from itertools import accumulate
 import pytest
 import torch
 
+from tests.conftest import Backend
 from tests.layouts import int32
 from tests.mla_cases import ERROR_LIMITS, SOFTMAX_SCALE, nan_tensor, paged, random_rows
 from tests.numerics import relative_error
@@ -13,15 +14,18 @@ from trtllm_kimi.ops.mla.decode.reference import mla_decode_reference
 from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.tiers import Tier
 
+CPU = Backend(Tier.REFERENCE, torch.device("cpu"), torch.float32)
 
-def check_contexts(backend, new, cached, heads, fp8, keys=128, values=128):
+
+def check_contexts(backend, new, cached, heads, fp8, keys=128, values=128, row=(512, 64), page=32):
     """Compare each context with the absorbed form, in float64."""
     device, dtype, scale = backend.device, backend.dtype, 0.5 if fp8 else 1.0
     lengths = [n + c for n, c in zip(new, cached, strict=True)]
-    q, weight, *rows = random_rows([sum(new) * heads, heads * (keys + values), *lengths], device)
-    q = q[:, : keys + 64].reshape(-1, heads, keys + 64).to(dtype).contiguous()
-    weight = (weight[:, :512] / 512**0.5).view(heads, keys + values, 512).to(dtype)
-    pool, table = paged(rows, FP8 if fp8 else dtype, tokens_per_block=32)
+    (latent, rope), counts = row, [sum(new) * heads, heads * (keys + values), *lengths]
+    q, weight, *rows = random_rows(counts, device, width=latent + rope)
+    q = q[:, : keys + rope].reshape(-1, heads, keys + rope).to(dtype).contiguous()
+    weight = (weight[:, :latent] / latent**0.5).view(heads, keys + values, latent).to(dtype)
+    pool, table = paged(rows, FP8 if fp8 else dtype, page)
     cu_seqlens, cu_kv_lens = (int32(backend, 0, *accumulate(n)) for n in (new, lengths))
     out = nan_tensor((sum(new), heads, values), dtype, device)
     mla_context(
@@ -36,7 +40,7 @@ def check_contexts(backend, new, cached, heads, fp8, keys=128, values=128):
     for n, (queries, got) in enumerate(zip(absorbed.split(new), out.split(new), strict=True)):
         mixed = mla_decode_reference(
             queries[None], pool, table[n : n + 1], kv_lens[n : n + 1],
-            SOFTMAX_SCALE * scale, scale, torch.float64,
+            SOFTMAX_SCALE * scale, scale, torch.float64, value_width=latent,
         )  # fmt: skip
         expected = torch.einsum("thl,hvl->thv", mixed[0], weight[:, keys:])
         assert relative_error(got, expected) < ERROR_LIMITS[dtype]
@@ -54,6 +58,18 @@ def test_fresh_resumed_and_empty_contexts(backend, fp8):
 def test_other_head_sizes(backend, keys, values):
     cached = [0 if backend.interpreted else 300]
     check_contexts(backend, [20], cached, heads=2, fp8=True, keys=keys, values=values)
+
+
+@pytest.mark.parametrize(("row", "page"), [((128, 32), 1), ((512, 64), 272), ((18, 6), 7)], ids=str)
+def test_other_widths_and_page_sizes(backend, row, page):
+    if backend.tier is Tier.TRITON and row == (18, 6):
+        pytest.skip("only the reference takes these widths")
+    check_contexts(backend, [9], [280], heads=2, fp8=True, keys=16, values=16, row=row, page=page)
+
+
+def test_reference_ignores_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        check_contexts(CPU, [9], [20], heads=2, fp8=False)
 
 
 def test_contexts_that_span_windows(backend, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from tests.mla_cases import ERROR_LIMITS, SOFTMAX_SCALE, DecodeCase, nan_tensor
 from tests.numerics import relative_error
 from trtllm_kimi.ops.mla.decode.call import workspace_size
-from trtllm_kimi.ops.mla.decode.hopper.launch import choose_variant, kernels
+from trtllm_kimi.ops.mla.decode.hopper.variants import FOOTPRINT, choose_variant, kernels
 from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.cuda.compiler import compile_cubin
 
@@ -84,7 +84,8 @@ def test_random_batches_that_fill_the_gpu(hopper_device, dtype, rows):
 def test_builds_without_spills_or_serialised_wgmma(fp8, rows):
     """ptxas only mentions either in its log, and each would cost much of the speed."""
     pytest.importorskip("cuda.bindings")
-    attend, _ = kernels(choose_variant(fp8, rows)[0])
+    variant = choose_variant(fp8, rows)
+    attend, _ = kernels(variant, FOOTPRINT.choose(**variant._asdict()))
     _, log = compile_cubin(attend.source, attend.defines)
     assert log.count(" 0 bytes spill stores") == 2, log
     assert "Performance Loss" not in log, log

@@ -104,7 +104,7 @@ def test_torch_compile_holds_the_op():
     [
         ("q", torch.zeros(2, 2, 512), r"q must have shape \[B, H, 576\]"),
         ("q", torch.zeros(2, 2, 576).to(FP8), "q must have dtype torch.float32"),
-        ("kv_cache", torch.zeros(2, 48, 576), "pages must hold one of"),
+        ("kv_cache", torch.zeros(2, 0, 576), "of at least one row"),
         ("kv_cache", torch.zeros(0, 64, 576), "at least one page"),
         ("kv_cache", torch.zeros(2, 64, 640)[..., :576], "kv_cache must be contiguous"),
         ("kv_cache", torch.zeros(2, 64, 576, device="meta"), "kv_cache must be on cpu"),

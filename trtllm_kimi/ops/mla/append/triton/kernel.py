@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from trtllm_kimi.ops.mla.append.call import MlaAppendCall
-from trtllm_kimi.ops.mla.latent_triton import FP8_MAX, LATENT, ROPE, ROW
+from trtllm_kimi.ops.mla.latent_triton import FP8_MAX
 
 
 @triton.jit
@@ -23,8 +23,8 @@ def _store_row(
 ) -> None:
     if p_row.dtype.element_ty.is_fp8():
         latent, rope = _round_to_e4m3(latent * inverse_scale), _round_to_e4m3(rope * inverse_scale)
-    tl.store(p_row + tl.arange(0, LATENT), latent)
-    tl.store(p_row + LATENT + tl.arange(0, ROPE), rope)
+    tl.store(p_row + tl.arange(0, latent.shape[0]), latent)
+    tl.store(p_row + latent.shape[0] + tl.arange(0, rope.shape[0]), rope)
 
 
 @triton.jit(
@@ -35,9 +35,10 @@ def mla_append_kernel(
     q: tl.tensor, q_rope: tl.tensor, quant_q: tl.tensor, eps: tl.tensor, inverse_scale: tl.tensor,
     tokens: tl.tensor, heads: tl.tensor, pages: tl.tensor, latent_stride: tl.tensor,
     page_stride: tl.tensor, rope_token_stride: tl.tensor, rope_head_stride: tl.tensor,
-    PAGE: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first `tokens` programs each append a row. The others each finish one head's query."""
+    ROW: tl.constexpr = LATENT + ROPE
     item = tl.program_id(0).to(tl.int64)
     i_latent, i_rope = tl.arange(0, LATENT), tl.arange(0, ROPE)
     if item < tokens:
@@ -62,11 +63,11 @@ def mla_append_kernel(
 def run(call: MlaAppendCall) -> None:
     """Launch the kernel."""
     latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, scale = call
-    tokens, (pages, tokens_per_block, _) = len(latent), kv_cache.shape
+    tokens, (pages, tokens_per_block, width) = len(latent), kv_cache.shape
     query_tokens, heads = (0, 0) if q is None else q.shape[:2]
     rope_strides = (0, 0) if q_rope is None else q_rope.stride()[:2]
     mla_append_kernel[(tokens + query_tokens * heads,)](
         latent, norm_weight, kv_cache, cache_rows, q, q_rope, quant_q, eps, 1 / scale,
         tokens, heads, pages, latent.stride(0), kv_cache.stride(0), *rope_strides,
-        PAGE=tokens_per_block, num_warps=2,
+        LATENT=len(norm_weight), ROPE=width - len(norm_weight), PAGE=tokens_per_block, num_warps=2,
     )  # fmt: skip

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trtllm_kimi.ops.mla.latent_triton import LATENT, LOG2_E, NO_SCORE, ROPE, ROW
+from trtllm_kimi.ops.mla.latent_triton import LOG2_E, NO_SCORE
 
 
 @triton.jit
@@ -28,9 +28,11 @@ def _find_context(
 def mla_gather_kernel(
     kv_cache: tl.tensor, block_table: tl.tensor, cu_kv_lens: tl.tensor, rows: tl.tensor,
     kv_scale: tl.tensor, window_start: tl.tensor, contexts: tl.tensor, last_page: tl.tensor,
-    page_stride: tl.tensor, table_stride: tl.tensor, PAGE: tl.constexpr,
+    page_stride: tl.tensor, table_stride: tl.tensor,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, PAGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program dequantizes one row of the window."""
+    ROW: tl.constexpr = LATENT + ROPE
     row = tl.program_id(0)
     context = _find_context(cu_kv_lens, contexts, window_start + row, 1, 0)
     position = window_start + row - tl.load(cu_kv_lens + context)
@@ -47,10 +49,11 @@ def mla_gather_kernel(
 def _attend(
     acc: tl.tensor, peak: tl.tensor, total: tl.tensor, q_key: tl.tensor, q_rope: tl.tensor,
     p_head: tl.tensor, rows: tl.tensor, last_seen: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    scale: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_N: tl.constexpr,
-    MASKED: tl.constexpr,
+    scale: tl.tensor, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    LATENT: tl.constexpr, ROPE: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Fold the window's rows [start, stop) into a running softmax."""
+    ROW: tl.constexpr = LATENT + ROPE
     for base in range(start, stop, BLOCK_N):
         i_row = tl.arange(0, BLOCK_N)
         if MASKED:
@@ -83,7 +86,8 @@ def mla_context_kernel(
     cu_kv_lens: tl.tensor, carry: tl.tensor, carry_log_weight: tl.tensor, out: tl.tensor,
     softmax_scale: tl.tensor, window_start: tl.tensor, window_rows: tl.tensor,
     contexts: tl.tensor, group: tl.tensor,
-    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_M queries of one context and head, the latest queries first."""
     head = tl.program_id(1) * group + tl.program_id(0) % group
@@ -116,11 +120,11 @@ def mla_context_kernel(
     diagonal = start + seen_by_all // BLOCK_N * BLOCK_N
     acc, peak, total = _attend(
         acc, peak, total, q_key, q_rope, p_head, rows, last_seen, start, diagonal, scale,
-        H, K, V, BLOCK_N, False,
+        H, K, V, LATENT, ROPE, BLOCK_N, False,
     )  # fmt: skip
     acc, peak, total = _attend(
         acc, peak, total, q_key, q_rope, p_head, rows, last_seen, diagonal, stop, scale,
-        H, K, V, BLOCK_N, True,
+        H, K, V, LATENT, ROPE, BLOCK_N, True,
     )  # fmt: skip
 
     acc *= (1.0 / total)[:, None]

@@ -11,7 +11,6 @@ import torch
 
 from trtllm_kimi.ops.mla.context.call import MlaContextCall
 from trtllm_kimi.ops.mla.context.triton.kernels import mla_context_kernel, mla_gather_kernel
-from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.tiers import capability
 
 MIN_WINDOW = 8192
@@ -46,7 +45,7 @@ def run(call: MlaContextCall) -> None:
     grid = (group * (tokens // tiling.block_m + contexts), heads // group)
 
     window = max(tokens, MIN_WINDOW)
-    rows, expanded = q.new_empty(window, ROW_DIM), q.new_empty(window, len(weight))
+    rows, expanded = q.new_empty(window, kv_cache.shape[2]), q.new_empty(window, len(weight))
     carry = torch.empty_like(out, dtype=torch.float32)
     carry_log_weight = carry.new_empty(tokens, heads)
     for start in range(0, call.total_kv_len, window):
@@ -54,13 +53,13 @@ def run(call: MlaContextCall) -> None:
         mla_gather_kernel[(count,)](
             kv_cache, table, call.cu_kv_lens, rows, call.kv_scale, start, contexts,
             len(kv_cache) - 1, kv_cache.stride(0), table.stride(0),
-            PAGE=kv_cache.shape[1], num_warps=1,
+            LATENT=call.latent_dim, ROPE=call.rope_dim, PAGE=kv_cache.shape[1], num_warps=1,
         )  # fmt: skip
-        torch.mm(rows[:count, :LATENT_DIM], weight.T, out=expanded[:count])
+        torch.mm(rows[:count, : call.latent_dim], weight.T, out=expanded[:count])
         mla_context_kernel[grid](
             q, rows, expanded, call.cu_seqlens, call.cu_kv_lens, carry, carry_log_weight, out,
             call.softmax_scale, start, count, contexts, group,
-            H=heads, K=q.shape[2] - ROPE_DIM, V=value_dim,
+            H=heads, K=call.key_dim, V=value_dim, LATENT=call.latent_dim, ROPE=call.rope_dim,
             BLOCK_M=tiling.block_m, BLOCK_N=tiling.block_n,
             num_warps=tiling.num_warps, num_stages=tiling.num_stages,
         )  # fmt: skip

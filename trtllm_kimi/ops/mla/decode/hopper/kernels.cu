@@ -5,55 +5,69 @@
 #include "softmax.cuh"
 #include "values.cuh"
 
-// Four warpgroups share 512 registers a thread. Each role needs 26 beside its wgmma operands, which
-// are up to 144 for the values and, with bf16 queries, 160 for the softmax.
-constexpr int LOADER_REGISTERS = ROWS < 48 ? 32 : 24;
-constexpr int VALUE_REGISTERS = ROWS < 48 ? 136 : !FP8 ? 144 : ROWS == 48 ? 160 : 176;
-constexpr int SOFTMAX_REGISTERS = 512 - LOADER_REGISTERS - 2 * VALUE_REGISTERS;
 constexpr int LOADER_WARP = SOFTMAX_WARPS + VALUE_WARPS;
+constexpr int REGISTERS = (LOADER_REGISTERS + SOFTMAX_REGISTERS + 2 * VALUE_REGISTERS) / 4;
 
+static_assert(REGISTERS % 8 == 0);
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(MergeShared) <= MERGE_SHARED_BYTES);
 static_assert(2 * sizeof(Slot) <= CLUSTER * WORKSPACE_BYTES_PER_BLOCK);
+
+template <int COUNT>
+DEVICE void set_registers() {
+  if constexpr (COUNT < REGISTERS) shrink_registers<COUNT>();
+  else grow_registers<COUNT>();
+}
 
 struct Params {
   TensorMap cache, queries;
   Call call;
 };
 
-KERNEL(512, 1) mla_attend(PARAMS(Params) p) {
+KERNEL_WITH_REGISTERS(REGISTERS) mla_attend(PARAMS(Params) p) {
   // The shuffle stops ptxas from reading the base address from a special register in every loop.
   const u32 base = __shfl_sync(ALL_LANES, shared_address(&shared_storage<Shared>()), 0);
   Shared& shared = *static_cast<Shared*>(shared_pointer(base));
+  const Call& call = p.call;
   const int warp = warp_index(), lane = lane_index();
-  if (warp == 0 && lane < STAGES) {
+  if (warp == WARPS - 1 && lane < STAGES) {
     shared.filled[lane].init(1);
     // Every lane arrives. One a warp would be no faster, and racecheck could not follow it.
     shared.weighed[lane].init(32 * SOFTMAX_WARPS);
     shared.freed[lane].init(32 * VALUE_WARPS * CLUSTER);
     fence_barrier_init();
   }
-  if (warp == 1 && lane == 0) prefetch_tensor_map(p.cache), prefetch_tensor_map(p.queries);
+  if (warp == WARPS - 2 && lane == 0) prefetch_tensor_map(p.cache), prefetch_tensor_map(p.queries);
   if constexpr (CLUSTER > 1) cluster_arrive();
-  wait_for_previous_kernel();
-  if (warp == LOADER_WARP) find_share(p.call, shared.share);
-  __syncthreads();
+
+  // The previous kernel may still be writing the lengths, though it seldom is. So the share is
+  // found early as a guess, which starts the memory's work, and found again only if it was wrong.
+  Schedule schedule{call, shared};
+#pragma unroll 1
+  for (bool is_guess = true; schedule.has_changed(); is_guess = false) {
+    schedule.find_share();
+    if (!is_guess) break;
+    if (warp == WARPS - 1 && shared.share.exists()) prefetch_first_piece(call, shared.pieces[0]);
+    wait_for_previous_kernel();
+  }
   if constexpr (CLUSTER > 1) cluster_wait();
 
+  const bool has_share = shared.share.exists();
   if (warp >= LOADER_WARP) {
-    shrink_registers<LOADER_REGISTERS>();
-    if (warp == LOADER_WARP) Loader{p.call, p.cache, p.queries, shared}.run();
-    if (warp == LOADER_WARP + 1) publish_cuts(p.call, shared.share);
+    set_registers<LOADER_REGISTERS>();
+    if (warp == LOADER_WARP && has_share) Loader{call, p.cache, p.queries, shared}.run();
+    if (warp == LOADER_WARP + 1) publish_cuts(call, shared.share);
   } else if (warp >= VALUE_WARPS) {
-    grow_registers<SOFTMAX_REGISTERS>();
-    Softmax{p.call, shared, warp - VALUE_WARPS}.run();
+    set_registers<SOFTMAX_REGISTERS>();
+    if (has_share) Softmax{call, shared, warp - VALUE_WARPS}.run();
   } else {
-    grow_registers<VALUE_REGISTERS>();
-    Values{p.call, shared, warp}.run();
+    set_registers<VALUE_REGISTERS>();
+    if (has_share) Values{call, shared, warp}.run();
   }
 }
 
-KERNEL(MERGE_THREADS, 1) mla_merge(PARAMS(Call) call) {
+KERNEL(MERGE_THREADS, 65536 / MERGE_THREADS / MERGE_REGISTERS) mla_merge(PARAMS(Call) call) {
   let_next_kernel_start();
+  clear_padding(call);
   Cut cut = published_cut(call, false), next = published_cut(call, true);
   if (!cut.exists()) cut = next, next = {};
 #pragma unroll 1

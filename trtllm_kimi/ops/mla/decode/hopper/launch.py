@@ -1,147 +1,121 @@
-"""Chooses a variant of kernels.cu and launches it. layout.cuh defines the terms used here."""
+"""Describes the launches of kernels.cu. layout.cuh defines the terms used here."""
 
 import functools
-from pathlib import Path
+import math
 from typing import NamedTuple
 
 import torch
 
-from trtllm_kimi.ops.mla.decode.call import WORKSPACE_BYTES_PER_SM, MlaDecodeCall, workspace_size
-from trtllm_kimi.ops.mla.latent import FP8, ROW_DIM
-from trtllm_kimi.ops.runtime.cuda import (
-    F32,
-    I32,
-    I64,
-    POINTER,
-    SM90,
-    TENSOR_MAP,
-    Address,
-    Kernel,
-    Launch,
-    Scratch,
-    Source,
-    Struct,
-    tensor_map,
+from trtllm_kimi.ops.mla.decode.call import MlaDecodeCall, workspace_size
+from trtllm_kimi.ops.mla.decode.hopper.variants import (
+    FOOTPRINT,
+    MAX_BLOCKS,
+    SLOT_ALIGNMENT,
+    Variant,
+    choose_variant,
+    kernels,
+    most_block_rows,
 )
+from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROW_DIM
+from trtllm_kimi.ops.runtime.cuda import Address, Kernel, Launch, Scratch, tensor_map
 from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_SCALE = Struct({"pointer": POINTER, "value": F32})
-_CALL = Struct(
-    {
-        "block_table seq_lens out slots": POINTER,
-        "table_stride": I64,
-        "bmm1 bmm2": _SCALE,
-        "items items_per_request queries heads page_shift capacity": I32,
-    }
-)
-_SOURCE = Source(
-    Path(__file__).with_name("kernels.cu"),
-    SM90,
-    {"mla_attend": Struct({"cache queries": TENSOR_MAP, "call": _CALL}), "mla_merge": _CALL},
-)
 _CHUNK = 64
-_MAX_WORKERS = 160
-_SHARED_BYTES = 227 << 10
-_SLOT_ALIGNMENT = 128
-# More than half of an SM's, so that the merge's blocks spread over all SMs and do not crowd onto
-# the first to fall idle. That matters most for ragged batches.
-_MERGE_SHARED_BYTES = 120 << 10
+_MAX_COUNT = 2**30
 
 
-class Variant(NamedTuple):
-    """What a build of the kernels is specialised on."""
+class _Pass(NamedTuple):
+    """An attention and its merge, for the requests with so many rows."""
 
-    fp8: bool
-    rows: int  # of a block
-    cluster: int
+    variant: Variant
+    fewest_rows: int = 1
+    most_rows: int = _MAX_COUNT
 
-    @property
-    def tile(self) -> int:
-        """The tokens of a stage."""
-        return 64 if self.fp8 else 32
+    def kernels(self) -> tuple[Kernel, Kernel]:
+        return kernels(self.variant, FOOTPRINT.choose(**self.variant._asdict()))
 
 
-@functools.cache
-def choose_variant(fp8: bool, request_rows: int) -> tuple[Variant, int]:
-    """Return the variant for requests of this many rows, and the items that each becomes."""
-    # More rows' accumulators would not fit beside their queries in an SM's registers.
-    most_rows = 64 if fp8 else 48
-    cluster = 1 if request_rows <= most_rows else 2
-    items = -(-request_rows // (cluster * most_rows))
-    rows = -(-request_rows // (items * cluster * 16)) * 16
-    return Variant(fp8, rows, cluster), items
-
-
-@functools.cache
-def kernels(variant: Variant) -> tuple[Kernel, Kernel]:
-    """Return a variant's attention and merge kernels."""
-    defines = {
-        "FP8": variant.fp8,
-        "ROWS": variant.rows,
-        "CLUSTER": variant.cluster,
-        "SHARED_BYTES": _SHARED_BYTES,
-        "WORKSPACE_BYTES_PER_BLOCK": WORKSPACE_BYTES_PER_SM - _SLOT_ALIGNMENT,
-        "MERGE_SHARED_BYTES": _MERGE_SHARED_BYTES,
-        "MAX_WORKERS": _MAX_WORKERS,
-    }
-    return (
-        Kernel(_SOURCE, "mla_attend", 512, _SHARED_BYTES, defines, variant.cluster, True),
-        Kernel(_SOURCE, "mla_merge", 512, _MERGE_SHARED_BYTES, defines, overlap=True),
-    )
+def _passes(call: MlaDecodeCall) -> list[_Pass]:
+    """A pair of blocks would idle on a request that fits one, so a ragged batch may take two."""
+    fp8, heads = call.q.dtype == FP8, call.heads
+    widest, block_rows = choose_variant(fp8, call.max_query_len * heads), most_block_rows(fp8)
+    if call.cu_seqlens is None or widest.cluster == 1 or heads > block_rows:
+        return [_Pass(widest)]
+    narrow = choose_variant(fp8, block_rows // heads * heads)
+    return [_Pass(narrow, most_rows=block_rows), _Pass(widest, fewest_rows=block_rows + 1)]
 
 
 def refusal(call: MlaDecodeCall) -> str | None:
     """Say why these kernels cannot take the call, or return None."""
-    q, cache = call.as_chains()[:2]
-    if cache.dtype not in (FP8, torch.bfloat16) or call.out.dtype != torch.bfloat16:
-        return f"it needs an E4M3 or bf16 cache and bf16 out, got {cache.dtype}, {call.out.dtype}"
+    q, cache, out = call.q, call.kv_cache, call.out
+    if cache.dtype not in (FP8, torch.bfloat16) or out.dtype != torch.bfloat16:
+        return f"it needs an E4M3 or bf16 cache and bf16 out, got {cache.dtype}, {out.dtype}"
+    if (widths := (q.shape[-1], out.shape[-1])) != (ROW_DIM, LATENT_DIM):
+        return f"it needs row and value widths of {ROW_DIM, LATENT_DIM}, got {widths}"
+    if cache.shape[1] % 16:
+        return f"it needs pages of a multiple of 16 rows, got {cache.shape[1]}"
     if (q.data_ptr() | cache.data_ptr() | cache.stride(0) * cache.element_size()) % 16:
         return "it needs q and the cache's pages to be 16-byte aligned"
-    if call.out.data_ptr() % 4:
+    if out.data_ptr() % 4:
         return "it needs out to be 4-byte aligned"
-    batch, queries, heads, _ = q.shape
-    variant, items = choose_variant(cache.dtype == FP8, queries * heads)
-    capacity = call.block_table.shape[1] * cache.shape[1]
-    if max(capacity, batch * items * (capacity // variant.tile + 4)) >= 2**30:
-        return "the block table is too large for its 32-bit tile counts"
-    attend, merge = kernels(variant)
-    return attend.refusal(q.device) or merge.refusal(q.device)
+    for part in _passes(call):
+        variant = part.variant
+        tiles = call.most_items(variant.rows * variant.cluster) * (
+            call.capacity // variant.tile + 4
+        )
+        if max(call.capacity, tiles, call.tokens * call.heads) >= _MAX_COUNT:
+            return "the batch or its block table is too large for 32-bit counts"
+        attend, merge = part.kernels()
+        if reason := attend.refusal(q.device) or merge.refusal(q.device):
+            return reason
+    return None
 
 
 def launches(call: MlaDecodeCall) -> list[Launch]:
-    """Describe the attention and the merge."""
-    q, cache, table = call.as_chains()[:3]
-    batch, queries, heads, _ = q.shape
-    device, page_size = q.device, cache.shape[1]
-    variant, items = choose_variant(cache.dtype == FP8, queries * heads)
-    workspace = Scratch(workspace_size(device)) if call.workspace is None else call.workspace
-    fields = dict(
-        block_table=table,
-        seq_lens=call.seq_lens,
-        out=call.out,
-        slots=Address(workspace, alignment=_SLOT_ALIGNMENT),
-        table_stride=table.stride(0),
-        bmm1=_scale_fields(call.bmm1_scale),
-        bmm2=_scale_fields(call.bmm2_scale),
-        items=batch * items,
-        items_per_request=items,
-        queries=queries,
-        heads=heads,
-        page_shift=page_size.bit_length() - 1,
-        capacity=table.shape[1] * page_size,
-    )
-    attend, merge = kernels(variant)
-    grid = (_worker_count(variant, device) * variant.cluster, 1, 1)
-    maps = dict(cache=_cache_map(cache, variant), queries=_query_map(q, variant))
-    return [attend.bind(device, grid, **maps, call=fields), merge.bind(device, grid, **fields)]
+    """Describe each pass's attention and merge."""
+    q, cache, device = call.q, call.kv_cache, call.q.device
+    workspace = call.checked_workspace()
+    slots = Scratch(workspace_size(device)) if workspace is None else workspace
+    described = []
+    for part in _passes(call):
+        variant, (attend, merge) = part.variant, part.kernels()
+        box_tokens = math.gcd(cache.shape[1], variant.tile // variant.cluster)
+        fields = dict(
+            q=q,
+            cache=cache,
+            block_table=call.block_table,
+            seq_lens=call.seq_lens,
+            cu_seqlens=call.cu_seqlens,
+            out=call.out,
+            lse=call.lse,
+            slots=Address(slots, alignment=SLOT_ALIGNMENT),
+            page_bytes=cache.stride(0) * cache.element_size(),
+            table_stride=call.block_table.stride(0),
+            bmm1=_scale_fields(call.bmm1_scale),
+            bmm2=_scale_fields(call.bmm2_scale),
+            batch=len(call.seq_lens),
+            queries=min(call.max_query_len, call.tokens),
+            all_queries=call.tokens,
+            heads=call.heads,
+            fewest_rows=part.fewest_rows,
+            most_rows=part.most_rows,
+            pages=cache.shape[0],
+            page_size=cache.shape[1],
+            box_shift=box_tokens.bit_length() - 1,
+            capacity=call.capacity,
+        )
+        grid = (_block_count(attend, device), 1, 1)
+        maps = dict(cache=_cache_map(cache, box_tokens), queries=_query_map(q, variant))
+        described.append(attend.bind(device, grid, **maps, call=fields))
+        described.append(merge.bind(device, grid, **fields))
+    return described
 
 
 @functools.cache
-def _worker_count(variant: Variant, device: torch.device) -> int:
-    attend, _ = kernels(variant)
-    blocks = min(attend.resident_blocks(device), multiprocessor_count(device), _MAX_WORKERS)
-    return blocks // variant.cluster
+def _block_count(attend: Kernel, device: torch.device) -> int:
+    blocks = min(attend.resident_blocks(device), multiprocessor_count(device), MAX_BLOCKS)
+    return blocks - blocks % attend.cluster
 
 
 def _scale_fields(scale: float | torch.Tensor) -> dict[str, object]:
@@ -150,7 +124,7 @@ def _scale_fields(scale: float | torch.Tensor) -> dict[str, object]:
     return dict(pointer=None, value=scale)
 
 
-def _cache_map(cache: torch.Tensor, variant: Variant) -> TensorMap:
+def _cache_map(cache: torch.Tensor, box_tokens: int) -> TensorMap:
     """View the pool as [pages][groups][chunks][8 tokens][64 values]."""
     pages, page_size, _ = cache.shape
     group = (_CHUNK, 8, ROW_DIM // _CHUNK)
@@ -158,19 +132,18 @@ def _cache_map(cache: torch.Tensor, variant: Variant) -> TensorMap:
         cache,
         (*group, page_size // 8, pages),
         (ROW_DIM, _CHUNK, 8 * ROW_DIM, cache.stride(0)),
-        (*group, min(page_size, variant.tile // variant.cluster) // 8, 1),
+        (*group, box_tokens // 8, 1),
         swizzle=_CHUNK * cache.element_size(),
     )
 
 
 def _query_map(q: torch.Tensor, variant: Variant) -> TensorMap:
-    """View the queries as [requests][chunks][rows][64 values]; rows past a request's are zero."""
-    batch, queries, heads, _ = q.shape
-    rows, chunks = queries * heads, ROW_DIM // _CHUNK
+    """View the queries as [chunks][rows][64 values]."""
+    chunks = ROW_DIM // _CHUNK
     return tensor_map(
         q,
-        (_CHUNK, rows, chunks, batch),
-        (ROW_DIM, _CHUNK, rows * ROW_DIM),
-        (_CHUNK, min(variant.rows, variant.tile), chunks, 1),
+        (_CHUNK, q.numel() // ROW_DIM, chunks),
+        (ROW_DIM, _CHUNK),
+        (_CHUNK, min(variant.rows, variant.tile), chunks),
         swizzle=_CHUNK * q.element_size(),
     )

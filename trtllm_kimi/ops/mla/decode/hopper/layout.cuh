@@ -1,4 +1,4 @@
-// Sizes, arguments and memory layouts. The launcher defines FP8, ROWS, CLUSTER and MAX_WORKERS.
+// Sizes, arguments and memory layouts. variants.py defines the macros that are not defined here.
 //
 // A "row" is one head of one query token, and a "token" one row of the cache. A block attends ROWS
 // rows to a tile of tokens at a time. The CLUSTER blocks of a "worker" take different rows and
@@ -15,18 +15,15 @@ constexpr Operand CACHE_TYPE = FP8 ? E4M3 : BF16, WEIGHT_TYPE = FP8 ? F16 : BF16
 // of any size stack into one wgmma operand. The first 8 chunks are also the value.
 constexpr int CHUNKS = 9, CHUNK_WIDTH = FP8 ? 64 : 128;
 constexpr int CHUNK_BYTES = 8 * CHUNK_WIDTH, GROUP_BYTES = CHUNKS * CHUNK_BYTES;
-constexpr int TILE_BYTES = TILE / 8 * GROUP_BYTES;
+constexpr int TILE_BYTES = TILE / 8 * GROUP_BYTES, TOKEN_BYTES = CHUNKS * CHUNK_WIDTH;
 
 // Queries pass through the same ring, as [9 chunks][QUERY_ROWS][64 values].
 constexpr int QUERY_ROWS = ROWS < TILE ? ROWS : TILE, QUERY_STAGES = (ROWS + TILE - 1) / TILE;
 
-// Softmax weights are [64 rows][TILE] 16-bit values, swizzled at a row's width. Those past ROWS
-// are never read, but a branch around their stores would break up a batch of wgmmas.
+// Softmax weights are [ROWS][TILE] 16-bit values, swizzled at a row's width.
 constexpr int WEIGHT_WIDTH = 2 * TILE;
 
-// Five stages fit. With few rows memory is the limit, and four are 1-2 us a call faster (H200).
-constexpr int STAGES = FP8 && ROWS == 16 ? 4 : 5;
-constexpr int SOFTMAX_WARPS = 4, VALUE_WARPS = 8;
+constexpr int SOFTMAX_WARPS = 4, VALUE_WARPS = 8, WARPS = 16, THREADS = 32 * WARPS;
 
 // Eight outputs of a row: vector v holds the pairs at 64 (v / 8) + 2 (v % 8) + {0, 16, 32, 48},
 // which is how they fall in a thread's accumulators.
@@ -65,7 +62,7 @@ struct Partial {
 
 // An item that is cut into pieces, taken by consecutive workers.
 struct alignas(16) Cut {
-  int item, first_worker, pieces;
+  int first_row, rows, first_worker, pieces;
 
   DEVICE bool exists() const { return pieces > 1; }
 };
@@ -87,28 +84,42 @@ struct Scale {
   DEVICE float get() const { return pointer ? *pointer : value; }
 };
 
+// Bypasses L1, so that a read before the previous kernel has ended leaves nothing stale behind.
+DEVICE int uncached(const volatile int* pointer) { return *pointer; }
+
+// A request with no rows takes no part in a launch.
+struct Request {
+  int first_row, rows, length;
+
+  DEVICE int items() const { return ceil_div(rows, WORKER_ROWS); }
+};
+
 struct Call {
-  const int* block_table;
-  const int* seq_lens;
-  u32* out;  // bf16 pairs
+  const u8 *q, *cache;
+  const int *block_table, *seq_lens;
+  const int* cu_seqlens;  // null if every request has `queries` query tokens
+  u32* out;               // bf16 pairs
+  float* lse;             // may be null
   Slot* slots;
-  i64 table_stride;
+  i64 page_bytes, table_stride;
   Scale bmm1, bmm2;
-  int items, items_per_request, queries, heads, page_shift, capacity;
+  int batch, queries, all_queries, heads;
+  int fewest_rows, most_rows;  // of the requests that this launch takes
+  int pages, page_size, box_shift, capacity;
 
-  DEVICE int request_of(int item) const {
-    return items_per_request == 1 ? item : item / items_per_request;
+  DEVICE int first_row_of(int request) const {
+    return heads * (cu_seqlens ? clamp(uncached(cu_seqlens + request), 0, all_queries) : request * queries);
   }
-  DEVICE int first_row_of(int item) const {
-    return (item - request_of(item) * items_per_request) * WORKER_ROWS;
+  DEVICE Request request(int index) const {
+    if (index >= batch) return {};
+    const int length = clamp(uncached(seq_lens + index), 0, capacity);
+    const int first_row = first_row_of(index), rows = first_row_of(index + 1) - first_row;
+    return {first_row, fewest_rows <= rows && rows <= most_rows ? rows : 0, length};
   }
-  DEVICE int rows_of(int item) const {
-    return min(WORKER_ROWS, queries * heads - first_row_of(item));
-  }
-  DEVICE int length_of(int item) const { return min(max(seq_lens[request_of(item)], 0), capacity); }
-
-  DEVICE u32* output_of(int item) const {
-    return out + (i64(request_of(item)) * queries * heads + first_row_of(item)) * (LATENT / 2);
+  DEVICE const int* table_of(int request) const { return block_table + request * table_stride; }
+  DEVICE u32* output_of(int row) const { return out + i64(row) * (LATENT / 2); }
+  DEVICE void store_lse(int row, float log2_sum) const {
+    if (lse) lse[row] = log2_sum * (1 / LOG2_E);
   }
 };
 
@@ -118,19 +129,43 @@ DEVICE void store_output(u32* item_output, int row, int vector, const Vector& v)
   for (int i = 0; i < 4; ++i) pairs[8 * i] = pack_bf16(v[2 * i], v[2 * i + 1]);
 }
 
-// A worker's share: from a tile of its first item to a tile of its last.
-struct Share {
-  int first_item, first_tile, last_item, end_tile;
-  Cut cuts[2];  // for its two slots
+// A request with no tokens gets one wholly masked tile, which yields its zeros.
+DEVICE int tiles_of(int length) { return max(ceil_div(length, TILE), 1); }
+
+// The tiles of one item that a worker takes.
+struct alignas(16) Piece {
+  int length, begin, end;
+  int rows_left;  // from the item's first to the request's last
+  int request, first_row, is_last;
+
+  DEVICE int rows() const { return min(rows_left, WORKER_ROWS); }
+  DEVICE bool is_whole() const { return begin == 0 && end == tiles_of(length); }
+  DEVICE Slot& slot(const Call& call) const {
+    return call.slots[slot_index(blockIdx.x / CLUSTER, begin == 0)];
+  }
 };
+
+// A worker's share runs from the start of `Shared::pieces[0]` to a tile of its last item.
+struct Share {
+  int last_request, last_item_row, end_tile;
+  Cut cuts[2];  // for its two slots
+
+  DEVICE bool exists() const { return end_tile > 0; }
+};
+
+// A piece takes two stages or more, so the loader is at most three pieces ahead of the values.
+constexpr int PIECES = 4;
+static_assert(STAGES <= 2 * (PIECES - 1));
 
 struct Shared {
   u8 tiles[STAGES][TILE_BYTES];
-  u8 weights[STAGES][64 * WEIGHT_WIDTH];
-  float rescales[STAGES][64];       // what to multiply the output by before adding this tile
+  u8 weights[STAGES][ROWS * WEIGHT_WIDTH];
+  float rescales[STAGES][ROWS];     // what to multiply the output by before adding this tile
   float normalisers[STAGES][ROWS];  // likewise after it, in a piece's last stage
-  u32 must_rescale[STAGES];         // a byte for each softmax warp
+  Piece pieces[PIECES];             // a ring, handed on with each piece's queries
   Share share;
+  int loads[3][WARPS];       // for finding the share
+  u32 must_rescale[STAGES];  // a byte for each softmax warp
   // A stage goes round: the loader fills it, the softmax warps weigh it, the value warps free it.
   Mbarrier filled[STAGES], weighed[STAGES], freed[STAGES];
 };

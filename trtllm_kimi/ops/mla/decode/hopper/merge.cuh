@@ -5,12 +5,12 @@
 
 #include "schedule.cuh"
 
-constexpr int MERGE_THREADS = 512;
+constexpr int MERGE_WARPS = MERGE_THREADS / 32, MAX_PIECES = MAX_BLOCKS / CLUSTER;
 
 struct MergeShared {
   // [pieces][pitch], where the pitch is the block's vectors rounded up to an odd number.
-  Partial partials[ROWS * ROW_VECTORS + 3 * MAX_WORKERS];
-  float weights[ROWS + 3 * MAX_WORKERS];  // [the rows that those vectors touch][pieces]
+  Partial partials[ROWS * ROW_VECTORS + 3 * MAX_PIECES];
+  float log_sums[ROWS + 3 * MAX_PIECES];  // [the rows that those vectors touch][pieces]
 };
 
 // One block's part in merging one item.
@@ -18,28 +18,26 @@ struct Merge {
   const Call& call;
   MergeShared& shared;
   const Cut cut;
-  int begin = 0, count = 0, pitch, first_row, rows;  // of the item's vectors and rows
+  int begin = 0, count = 0, pitch;  // of the item's vectors
 
   DEVICE Merge(const Call& call, MergeShared& shared, Cut cut)
       : call(call), shared(shared), cut(cut) {
     if (!cut.exists()) return;
-    const int vectors = call.rows_of(cut.item) * ROW_VECTORS;
+    const int vectors = cut.rows * ROW_VECTORS;
     const int quota = 2 * ceil_div(vectors, 2 * CLUSTER * cut.pieces);  // whole 32-byte sectors
     begin = (blockIdx.x - CLUSTER * cut.first_worker) * quota;
     count = min(quota, vectors - begin), pitch = quota + 1;
-    first_row = begin / ROW_VECTORS, rows = (begin + count - 1) / ROW_VECTORS - first_row + 1;
   }
+
+  DEVICE int row_of(u32 local) const { return (begin + local) / ROW_VECTORS; }
 
   DEVICE void run() {
     if (count <= 0) return;
-    const float out_scale = call.bmm2.get() / PARTIAL_GAIN;
     fetch();
-    cp_async_wait<1>();
-    __syncthreads();
-    for (int row = warp_index(); row < rows; row += MERGE_THREADS / 32) weigh(row, out_scale);
+    const float out_scale = call.bmm2.get() / PARTIAL_GAIN;
     cp_async_wait<0>();
     __syncthreads();
-    add();
+    add(out_scale);
     __syncthreads();
   }
 
@@ -47,73 +45,79 @@ struct Merge {
     return call.slots[slot_index(cut.first_worker + piece, piece == 0)];
   }
 
-  // Puts every load in flight at once: first the log sums, then the partial results.
+  // Puts every load in flight at once.
   DEVICE void fetch() {
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < rows * cut.pieces; i += MERGE_THREADS)
-      cp_async<4>(shared_address(shared.weights + i),
-                  slot(i % cut.pieces).log_sums + first_row + i / cut.pieces);
-    cp_async_commit();
     constexpr int WORDS = sizeof(Partial) / 16;
-    const int words = count * WORDS, shift = min(ceil_log2(words), ceil_log2(MERGE_THREADS));
+    const int rows = row_of(count - 1) - row_of(0) + 1, words = count * WORDS;
+    const int shift = floor_log2(max(MERGE_THREADS >> ceil_log2(cut.pieces), 8)), step = 1 << shift;
+    const int own = threadIdx.x & (step - 1);
 #pragma unroll 1
     for (int piece = threadIdx.x >> shift; piece < cut.pieces; piece += MERGE_THREADS >> shift) {
-      const uint4* from = reinterpret_cast<const uint4*>(slot(piece).partials + begin);
+      const Slot& source = slot(piece);
+      const uint4* from = reinterpret_cast<const uint4*>(source.partials + begin);
       const u32 to = shared_address(shared.partials + piece * pitch);
 #pragma unroll 1
-      for (int i = threadIdx.x & ((1 << shift) - 1); i < words; i += MERGE_THREADS)
-        cp_async<16>(to + 16 * i, from + i);
+      for (int i = own; i < words; i += step) cp_async<16>(to + 16 * i, from + i);
+#pragma unroll 1
+      for (int row = own; row < rows; row += step)
+        cp_async<4>(shared_address(shared.log_sums + row * cut.pieces + piece),
+                    source.log_sums + row_of(0) + row);
     }
     cp_async_commit();
   }
 
-  // A warp turns a row's log sums into weights. A row that saw no token has only -inf, and gets 0.
-  DEVICE void weigh(int row, float out_scale) {
-    float* weights = shared.weights + row * cut.pieces;
-    const int lane = lane_index();
-    float own[MAX_WORKERS / 32], top = NO_SCORE, total = 0;
-#pragma unroll
-    for (int i = 0; i < MAX_WORKERS / 32; ++i) {
-      own[i] = 32 * i + lane < cut.pieces ? weights[32 * i + lane] : minus_infinity();
-      top = fmaxf(top, own[i]);
-    }
-    top = lanes_max<32>(top);
-#pragma unroll
-    for (float& weight : own) weight = fast_exp2(weight - top), total += weight;
-    const float factor = normaliser(lanes_sum<32>(total), out_scale);
-#pragma unroll
-    for (int i = 0; i < MAX_WORKERS / 32; ++i)
-      if (32 * i + lane < cut.pieces) weights[32 * i + lane] = own[i] * factor;
-  }
-
-  // Where there are few vectors, several lanes share each one's pieces; a warp takes `width`
-  // vectors.
-  DEVICE void add() {
-    constexpr int WARPS = MERGE_THREADS / 32;
-    const int shift = max(5 - ceil_log2(ceil_div(cut.pieces, 8)), 0), width = 1 << shift,
-              lane = lane_index();
-    u32* output = call.output_of(cut.item);
+  // Where there are fewer vectors than threads, several lanes share each one's pieces, and a warp
+  // takes `width` vectors. A row that saw no token has only log sums of -inf, and gets 0.
+  DEVICE void add(float out_scale) {
+    const int shift = clamp(ceil_log2(ceil_div(count, MERGE_WARPS)), 0, 5), width = 1 << shift;
+    const int lane = lane_index(), first_piece = lane >> shift, step = 32 >> shift;
 #pragma unroll 1
-    for (int base = warp_index() * width; base < count; base += WARPS * width) {
-      const u32 local = min(base + (lane & (width - 1)), count - 1),
-                row = (begin + local) / ROW_VECTORS;
-      const float* weights = shared.weights + (row - first_row) * cut.pieces;
+    for (int base = warp_index() * width; base < count; base += MERGE_WARPS * width) {
+      const int local = min(base + (lane & (width - 1)), count - 1);
+      const float* log_sums = shared.log_sums + (row_of(local) - row_of(0)) * cut.pieces;
+      float top = NO_SCORE, total = 0;
+#pragma unroll 1
+      for (int piece = first_piece; piece < cut.pieces; piece += 2 * step)
+        top = fmaxf(fmaxf(top, log_sums[piece]), log_sums[min(piece + step, cut.pieces - 1)]);
+#pragma unroll 1
+      for (int bit = width; bit < 32; bit *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, bit));
       Vector sum = {};
-#pragma unroll 2
-      for (int piece = lane >> shift; piece < cut.pieces; piece += 32 >> shift) {
+#pragma unroll 1
+      for (int piece = first_piece; piece < cut.pieces; piece += step) {
         const Partial partial = shared.partials[piece * pitch + local];
+        const float weight = fast_exp2(log_sums[piece] - top);
+        total += weight;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 pair = partial.pair(i);
-          sum[2 * i] += weights[piece] * pair.x, sum[2 * i + 1] += weights[piece] * pair.y;
+          sum[2 * i] += weight * pair.x, sum[2 * i + 1] += weight * pair.y;
         }
       }
 #pragma unroll 1
-      for (int bit = width; bit < 32; bit *= 2)
+      for (int bit = width; bit < 32; bit *= 2) {
+        total += __shfl_xor_sync(ALL_LANES, total, bit);
 #pragma unroll
         for (float& value : sum) value += __shfl_xor_sync(ALL_LANES, value, bit);
-      if (lane < width && base + lane < count)
-        store_output(output, row, (begin + local) % ROW_VECTORS, sum);
+      }
+      if (lane >= width || base + lane >= count) continue;
+      const float factor = normaliser(total, out_scale);
+#pragma unroll
+      for (float& value : sum) value *= factor;
+      const int row = cut.first_row + row_of(local), vector = u32(begin + local) % ROW_VECTORS;
+      store_output(call.output_of(row), 0, vector, sum);
+      if (vector == 0) call.store_lse(row, top + fast_log2(total));
     }
   }
 };
+
+// The rows of packed query tokens that belong to no request.
+DEVICE void clear_padding(const Call& call) {
+  const int low = call.first_row_of(0), high = max(call.first_row_of(call.batch), low);
+  const int count = call.all_queries * call.heads - (high - low);
+#pragma unroll 1
+  for (int i = blockIdx.x * MERGE_WARPS + warp_index(); i < count; i += gridDim.x * MERGE_WARPS) {
+    const int row = i < low ? i : i - low + high;
+    for (int pair = lane_index(); pair < LATENT / 2; pair += 32) call.output_of(row)[pair] = 0;
+    if (lane_index() == 0) call.store_lse(row, minus_infinity());
+  }
+}

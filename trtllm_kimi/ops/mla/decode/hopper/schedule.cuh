@@ -7,84 +7,115 @@
 // Loading an item's queries and storing its result cost about this many tiles.
 constexpr int SETUP_TILES = ROWS <= 16 ? 1 : 2;
 
-// An empty request gets one wholly masked tile, which yields its zeros.
-DEVICE int tiles_of(int length) { return max(ceil_div(length, TILE), 1); }
+// A whole block fills in `shared.share` and the start of its first piece. Each thread looks at a
+// run of requests.
+struct Schedule {
+  const Call& call;
+  Shared& shared;
+  const int worker = blockIdx.x / CLUSTER, workers = gridDim.x / CLUSTER;
+  const int run = ceil_div(call.batch, THREADS), first = threadIdx.x * run;
+  Request own = {0, -1};  // the run's first, as last read
 
-// The part of one item that a worker takes.
-struct Piece {
-  int item, length, begin, end;
-
-  DEVICE Piece(const Call& call, const Share& share, int item) : item(item) {
-    length = call.length_of(item);
-    begin = item == share.first_item ? share.first_tile : 0;
-    end = item == share.last_item ? share.end_tile : tiles_of(length);
+  // Reads the requests again. Returns whether the share that was found from them may be wrong.
+  DEVICE bool has_changed() {
+    const Request seen = own;
+    own = call.request(first);
+    return __syncthreads_or(run > 1 || own.first_row != seen.first_row || own.rows != seen.rows ||
+                            own.length != seen.length);
   }
-  DEVICE bool is_whole() const { return begin == 0 && end == tiles_of(length); }
-  DEVICE Slot& slot(const Call& call) const {
-    return call.slots[slot_index(blockIdx.x / CLUSTER, begin == 0)];
+
+  template <class Visit>
+  DEVICE void for_each_request(Visit visit) const {
+#pragma unroll 1
+    for (int i = 0; i < run; ++i)
+      if (const Request request = i ? call.request(first + i) : own; request.rows)
+        visit(first + i, request, tiles_of(request.length));
+  }
+
+  DEVICE void find_share() const {
+    const int warp = warp_index(), lane = lane_index();
+    int items = 0, cost = 0, longest = 0;
+    for_each_request([&](int, const Request& request, int tiles) {
+      items += request.items(), cost += request.items() * (SETUP_TILES + tiles);
+      longest = max(longest, tiles);
+    });
+    const int warp_items = __reduce_add_sync(ALL_LANES, items);
+    const int warp_cost = __reduce_add_sync(ALL_LANES, cost);
+    longest = __reduce_max_sync(ALL_LANES, longest);
+    auto& loads = shared.loads;
+    if (lane == 0) loads[0][warp] = warp_items, loads[1][warp] = warp_cost, loads[2][warp] = longest;
+    if (threadIdx.x == 0) shared.share = {};
+    __syncthreads();
+
+    if (warp_items > 0) {
+      const auto sum = [&](int load, int warps) {
+        return __reduce_add_sync(ALL_LANES, lane < warps ? loads[load][lane] : 0);
+      };
+      const int total = sum(1, WARPS), workers_per_item = u32(workers) / sum(0, WARPS);
+      const int quota = max(ceil_div(total, workers), SETUP_TILES + 1);
+      longest = __reduce_max_sync(ALL_LANES, loads[2][lane % WARPS]);
+      // Sharing by item makes fewer pieces, which is worth a slightly longer share.
+      if (longest <= workers_per_item * (quota + quota / 32 + SETUP_TILES))
+        share_by_item(sum(0, warp) + sum_below(items), workers_per_item);
+      else share_by_cost(sum(1, warp) + sum_below(cost), quota, total);
+    }
+    __syncthreads();
+  }
+
+  // Gives each item the same number of workers. `ahead` items precede this thread's.
+  DEVICE void share_by_item(int ahead, u32 workers_per_item) const {
+    const int piece = worker % workers_per_item;
+    int item = worker / workers_per_item - ahead;
+    for_each_request([&](int index, const Request& request, int tiles) {
+      const int quota = ceil_div(tiles, workers_per_item);
+      if (0 <= item && item < request.items() && piece * quota < tiles) {
+        begin_at(index, request, item, piece * quota);
+        end_at(index, request, item, min((piece + 1) * quota, tiles));
+        cut(piece == 0, request, item, worker - piece, ceil_div(tiles, quota));
+      }
+      item -= request.items();
+    });
+  }
+
+  // Lays all items end to end, each as its setup and then its tiles, and takes [low, high) of that
+  // line. This thread looks for the two ends among its own items, which start at `position`.
+  DEVICE void share_by_cost(int position, u32 quota, int total) const {
+    const int low = worker * quota, high = min(low + int(quota), total);
+    if (low >= total) return;
+    for_each_request([&](int index, const Request& request, int tiles) {
+      const u32 cost = SETUP_TILES + tiles, span = request.items() * cost;
+#pragma unroll 1
+      for (int is_end = 0; is_end < 2; ++is_end) {
+        // An item of which only the setup is in the share is left to the next worker.
+        const u32 offset = (is_end ? high - 1 - SETUP_TILES : low) - position;
+        if (offset >= span) continue;
+        const int item = offset / cost, start = position + item * cost + SETUP_TILES;
+        if (is_end) end_at(index, request, item, min(high - start, tiles));
+        else begin_at(index, request, item, max(low - start, 0));
+        if (is_end ? start >= low && high < start + tiles : start < low) {
+          const int opener = start / quota;
+          cut(is_end, request, item, opener, (start + tiles - 1) / quota - opener + 1);
+        }
+      }
+      position += span;
+    });
+  }
+
+  DEVICE void begin_at(int index, const Request& request, int item, int tile) const {
+    const int skipped = item * WORKER_ROWS;
+    shared.pieces[0] = {request.length, tile, 0, request.rows - skipped,
+                        index,          request.first_row + skipped};
+  }
+  DEVICE void end_at(int index, const Request& request, int item, int tile) const {
+    Share& share = shared.share;
+    share.last_request = index, share.last_item_row = request.first_row + item * WORKER_ROWS;
+    share.end_tile = tile;
+  }
+  DEVICE void cut(bool opens_item, const Request& request, int item, int opener, int pieces) const {
+    const int skipped = item * WORKER_ROWS, rows = min(request.rows - skipped, WORKER_ROWS);
+    shared.share.cuts[opens_item] = {request.first_row + skipped, rows, opener, pieces};
   }
 };
-
-// Gives each item the same number of workers.
-DEVICE void share_by_item(const Call& call, int worker, int workers_per_item, Share& share) {
-  const int item = worker / workers_per_item, piece = worker % workers_per_item;
-  if (item >= call.items) return;
-  const int tiles = tiles_of(call.length_of(item));
-  const int quota = ceil_div(tiles, workers_per_item);
-  if (piece * quota >= tiles) return;
-  share = {item, piece * quota, item, min((piece + 1) * quota, tiles)};
-  share.cuts[piece == 0] = {item, worker - piece, ceil_div(tiles, quota)};
-}
-
-// Lays all items end to end, each as its setup and then its tiles, and takes [low, high) of that
-// line. This lane looks for the two ends among its own items, which start at `position`.
-DEVICE void share_by_cost(const Call& call, int worker, int quota, int total, int first, int last,
-                          int position, Share& share) {
-  const int low = worker * quota, high = min(low + quota, total);
-  if (low >= total) return;
-  for (int item = first; item < last && position < high; ++item) {
-    const int start = position + SETUP_TILES, end = start + tiles_of(call.length_of(item));
-    const bool is_first = position <= low && low < end;
-    const bool is_last = start < high && high <= end + SETUP_TILES;
-    if (is_first) share.first_item = item, share.first_tile = max(low - start, 0);
-    if (is_last) share.last_item = item, share.end_tile = min(high, end) - start;
-    if ((is_first && start < low) || (is_last && high < end))
-      share.cuts[start >= low] = {item, start / quota, (end - 1) / quota - start / quota + 1};
-    position = end;
-  }
-}
-
-// One warp fills in `share`.
-DEVICE void find_share(const Call& call, Share& share) {
-  const int lane = lane_index(), worker = blockIdx.x / CLUSTER, workers = gridDim.x / CLUSTER;
-  const int run = ceil_div(call.items, 32), first = lane * run, last = min(first + run, call.items);
-  if (lane == 0) share = {0, 0, -1, 0};
-  const int workers_per_item = workers / call.items;
-
-  int cost = 0, longest = 0;
-#pragma unroll 4
-  for (int item = first; item < last; ++item) {
-    const int tiles = tiles_of(call.length_of(item));
-    cost += SETUP_TILES + tiles, longest = max(longest, tiles);
-  }
-  __syncwarp();
-  longest = __reduce_max_sync(ALL_LANES, longest);
-  const int total = __reduce_add_sync(ALL_LANES, cost);
-  const int quota = max(ceil_div(total, workers), SETUP_TILES + 1);
-
-  // Sharing by item makes fewer pieces, which is worth a slightly longer share.
-  if (longest <= workers_per_item * (quota + quota / 32 + SETUP_TILES)) {
-    if (lane == 0) share_by_item(call, worker, workers_per_item, share);
-    return;
-  }
-  int position = cost;
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(ALL_LANES, position, step);
-    if (lane >= step) position += below;
-  }
-  share_by_cost(call, worker, quota, total, first, last, position - cost, share);
-}
 
 // One warp tells the merge which items this worker cuts. The merge reads that before it waits for
 // this kernel, so it may not start until the records are out.
@@ -99,5 +130,5 @@ DEVICE void publish_cuts(const Call& call, const Share& share) {
 DEVICE Cut published_cut(const Call& call, bool opens_item) {
   const Slot& slot = call.slots[slot_index(blockIdx.x / CLUSTER, opens_item)];
   const int4 cut = __ldcg(reinterpret_cast<const int4*>(&slot.cut));
-  return {cut.x, cut.y, cut.z};
+  return {cut.x, cut.y, cut.z, cut.w};
 }

@@ -2,10 +2,9 @@
 // A thread holds two rows, 8 apart, so a row's maximum and sum stay within four lanes.
 #pragma once
 
-#include "schedule.cuh"
+#include "layout.cuh"
 
 constexpr int QUERY_STEPS = CHUNKS * CHUNK_WIDTH / 32;
-constexpr float LOG2_E = 1.4426950408889634f;
 
 // A weight is 2^(score - reference). The reference moves only when a weight would pass CEILING,
 // near the top of fp16, and then puts the largest at 2^RESTART. So rescaling the output is rare,
@@ -27,13 +26,18 @@ struct Softmax {
   Ring ring;
   u32 q[QUERY_STEPS][4];
   float reference[2], sum[2];
+  int rows;  // of the piece, from this warp's first on
 
-  DEVICE bool has_rows() const { return 16 * warp < ROWS; }
+  DEVICE bool has_rows() const { return rows > 0; }
   DEVICE int row(int half) const { return 16 * warp + 8 * half + lane / 4; }
 
   DEVICE void run() {
-    const Share share = shared.share;
-    for (int item = share.first_item; item <= share.last_item; ++item) weigh({call, share, item});
+    for (u32 count = 0, is_last = false; !is_last; ++count) {
+      shared.filled[ring.stage].wait(ring.parity);
+      const Piece& piece = shared.pieces[count % PIECES];
+      is_last = piece.is_last;
+      weigh(piece);
+    }
   }
 
   DEVICE void hand_over(u32 stage, bool now = true) {
@@ -41,13 +45,16 @@ struct Softmax {
   }
 
   DEVICE void weigh(const Piece& piece) {
+    const int begin = piece.begin, end = piece.end;
+    const int unmasked_end = (piece.length - later_queries(piece, 0)) / TILE;
+    rows = min(piece.rows_left - int(cluster_rank()) * ROWS, ROWS) - 16 * warp;
     take_queries();
     reference[0] = reference[1] = NO_SCORE, sum[0] = sum[1] = 0;
     u32 held = 0;  // the stage that is weighed but not handed over
     bool is_next_filled = false;
-    for (int tile = piece.begin; tile < piece.end; ++tile) {
+    for (int tile = begin; tile < end; ++tile) {
       if (!is_next_filled) {
-        hand_over(held, tile > piece.begin);
+        hand_over(held, tile > begin);
         shared.filled[ring.stage].wait(ring.parity);
       }
       float scores[TILE / 2];
@@ -61,7 +68,7 @@ struct Softmax {
       store_rescales(held, {1, 1}, false);
       wgmma_wait<0>();
       pin(scores);
-      if (has_rows()) weigh_tile(scores, piece, tile, held);
+      if (has_rows()) weigh_tile(scores, piece, tile, held, tile == begin, tile >= unmasked_end);
     }
     if (has_rows()) store_normalisers(piece, held);
     __syncwarp();
@@ -69,18 +76,18 @@ struct Softmax {
   }
 
   // Most tiles need neither a mask nor a new reference, and the weights' sums tell if one does.
-  DEVICE void weigh_tile(float (&scores)[TILE / 2], const Piece& piece, int tile, u32 stage) {
-    const int unmasked_end = (piece.length - call.queries + 1) / TILE;
+  DEVICE void weigh_tile(float (&scores)[TILE / 2], const Piece& piece, int tile, u32 stage,
+                         bool is_first, bool is_masked) {
     float sums[2];
     bool is_done = false;
-    if (tile > piece.begin && tile < unmasked_end) {
+    if (!is_first && !is_masked) {
       store_weights(scores, scale, stage, sums);
       is_done = !__any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > CEILING);
     }
     if (!is_done) {
 #pragma unroll
       for (float& score : scores) score = __fmul_rn(score, scale);
-      if (tile >= unmasked_end) mask(scores, piece.item, piece.length - tile * TILE);
+      if (is_masked) mask(scores, piece, tile);
       move_reference(scores, stage);
       store_weights(scores, 1, stage, sums);
     }
@@ -97,7 +104,9 @@ struct Softmax {
       shared.filled[ring.stage].wait(ring.parity);
       if (i == 16 * warp / QUERY_ROWS) tile = shared_address(shared.tiles[ring.stage]);
     }
-    const u32 line = (16 * warp % QUERY_ROWS + lane % 16) * CHUNK_WIDTH + lane / 16 * 16;
+    // Rows past the piece's are another request's, which must not sway this one's reference.
+    const u32 own_row = 16 * warp % QUERY_ROWS + min(lane % 16, rows - 1);
+    const u32 line = own_row * CHUNK_WIDTH + lane / 16 * 16;
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; ++step) {
       const u32 chunk = 32 * step / CHUNK_WIDTH * QUERY_ROWS * CHUNK_WIDTH;
@@ -122,13 +131,18 @@ struct Softmax {
     }
   }
 
+  // How many of the chain's query tokens follow that of the item's `row`.
+  DEVICE int later_queries(const Piece& piece, int row) const {
+    const int later_rows = piece.rows_left - 1 - row;
+    return later_rows < call.heads ? 0 : u32(later_rows) / call.heads;
+  }
+
   // Hides tokens past the request's end, and the chain's later tokens from its earlier queries.
-  DEVICE void mask(float (&scores)[TILE / 2], int item, int remaining) const {
-    const int first_row = call.first_row_of(item) + cluster_rank() * ROWS;
+  DEVICE void mask(float (&scores)[TILE / 2], const Piece& piece, int tile) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int query = call.queries == 1 ? 0 : (first_row + row(half)) / call.heads;
-      const int visible = remaining - max(call.queries - 1 - query, 0) - lane % 4 * 2;
+      const int hidden = later_queries(piece, cluster_rank() * ROWS + row(half));
+      const int visible = piece.length - hidden - tile * TILE - lane % 4 * 2;
 #pragma unroll
       for (int i = 0; i < TILE / 4; ++i)
         if (i / 2 * 8 + i % 2 >= visible) scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
@@ -150,7 +164,8 @@ struct Softmax {
   }
 
   DEVICE void store_rescales(u32 stage, const float (&rescale)[2], bool moved) {
-    if (lane % 4 < 2) shared.rescales[stage][row(lane % 4)] = lane % 4 ? rescale[1] : rescale[0];
+    if (lane % 4 < 2 && has_rows())
+      shared.rescales[stage][row(lane % 4)] = lane % 4 ? rescale[1] : rescale[0];
     if (lane == 0) reinterpret_cast<u8*>(&shared.must_rescale[stage])[warp] = moved;
   }
 
@@ -178,9 +193,10 @@ struct Softmax {
       const float total = lanes_sum<4>(sum[half]);
       if (lane % 4) continue;
       shared.normalisers[stage][row(half)] = normaliser(total, gain);
-      if (piece.is_whole()) continue;
-      piece.slot(call).log_sums[cluster_rank() * ROWS + row(half)] =
-          reference[half] + fast_log2(total);
+      const int item_row = cluster_rank() * ROWS + row(half);
+      const float log_sum = reference[half] + fast_log2(total);
+      if (!piece.is_whole()) piece.slot(call).log_sums[item_row] = log_sum;
+      else if (item_row < piece.rows_left) call.store_lse(piece.first_row + item_row, log_sum);
     }
   }
 };

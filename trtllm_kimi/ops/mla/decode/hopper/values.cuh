@@ -4,12 +4,11 @@
 // Each warp owns one chunk of the latent, as four 16-value slices of four different wgmmas.
 #pragma once
 
-#include "schedule.cuh"
+#include "layout.cuh"
 
 // A tile takes PRODUCTS wgmmas, in batches of BATCH. Their A operands go round a ring in registers,
 // where a batch's places are refilled once LAG later batches have been issued.
 constexpr int SLICES = 4, PRODUCTS = TILE / 16 * SLICES;
-constexpr int OPERANDS = FP8 && ROWS < 64 ? 8 : 4;
 constexpr int BATCH = ROWS < 64 ? 2 : 1, LAG = ROWS < 64 ? 1 : 2;  // 64 rows are short of registers
 
 struct Values {
@@ -24,8 +23,12 @@ struct Values {
   u32 operands[OPERANDS][4], bytes[2][4];
 
   DEVICE void run() {
-    const Share share = shared.share;
-    for (int item = share.first_item; item <= share.last_item; ++item) sum({call, share, item});
+    for (u32 count = 0, is_last = false; !is_last; ++count) {
+      for (int i = 0; i < QUERY_STAGES; ++i) await_weights(), free_stage();
+      const Piece& piece = shared.pieces[count % PIECES];
+      sum(piece);
+      is_last = piece.is_last;
+    }
   }
 
   DEVICE void await_weights() { shared.weighed[ring.stage].wait(ring.parity); }
@@ -41,12 +44,12 @@ struct Values {
   DEVICE void sum(const Piece& piece) {
 #pragma unroll
     for (int i = 0; i < SLICES * ROWS / 2; ++i) out[i % SLICES][i / SLICES] = 0;
-    for (int i = 0; i < QUERY_STAGES; ++i) await_weights(), free_stage();
-    for (int tile = piece.begin; tile < piece.end; ++tile) {
+    const int length = piece.length, end = piece.end;
+    for (int tile = piece.begin; tile < end; ++tile) {
       shared.filled[ring.stage].wait(ring.parity);
-      if (const int remaining = piece.length - tile * TILE; remaining < TILE) clear_from(remaining);
+      if (const int remaining = length - tile * TILE; remaining < TILE) clear_from(remaining);
       add_tile();
-      if (tile + 1 == piece.end) scale_rows(shared.normalisers[ring.stage]);
+      if (tile + 1 == end) scale_rows(shared.normalisers[ring.stage]);
       free_stage();
     }
     store(piece);
@@ -142,7 +145,7 @@ struct Values {
 
   DEVICE void store(const Piece& piece) const {
     const int g = lane / 4, vector = 8 * chunk + (FP8 ? g : g / 2 + g % 2 * 4);
-    const int first_row = cluster_rank() * ROWS + lane % 4 * 2, rows = call.rows_of(piece.item);
+    const int first_row = cluster_rank() * ROWS + lane % 4 * 2, rows = piece.rows();
     const auto for_each_row = [&](auto write) {
 #pragma unroll
       for (int j = 0; j < ROWS / 4; ++j) {
@@ -152,7 +155,7 @@ struct Values {
       }
     };
     if (piece.is_whole()) {
-      u32* output = call.output_of(piece.item);
+      u32* output = call.output_of(piece.first_row);
       for_each_row([&](int row, const Vector& v) { store_output(output, row, vector, v); });
     } else {
       Slot& slot = piece.slot(call);

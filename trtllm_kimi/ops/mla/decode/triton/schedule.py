@@ -1,9 +1,13 @@
 """How the portable kernels deal a batch to programs, on the device, from its live lengths.
 
-Each request is cut into tiles of BLOCK_N rows, and an empty one counts as one tile. The tiles of
-all requests are laid end to end and each split takes an equal run of them, however uneven the
-lengths. A split finishes the requests that lie wholly inside its run. For the at most two others
-it leaves a partial result: in its slot 1 if the request starts there, else in its slot 0.
+An item is up to `item_rows` of a request's query rows, and takes all of the request's cache in
+tiles of BLOCK_N, or one tile if that is empty. The tiles of all items are laid end to end and each
+split takes an equal run of them, however uneven the lengths. A split finishes the items that lie
+wholly inside its run. For the at most two others it leaves a partial result: in its slot 1 if the
+item starts there, else in its slot 0.
+
+`batch` is the tuple (seq_lens, cu_seqlens or None, requests, query tokens, heads, capacity,
+item_rows).
 """
 
 import triton
@@ -13,53 +17,58 @@ _SCAN = tl.constexpr(256)  # Requests read at a time.
 
 
 @triton.jit
-def load_length(seq_lens: tl.tensor, request: tl.tensor, capacity: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(seq_lens + request), 0), capacity)
+def first_row_of(batch: tl.tuple, request: tl.tensor) -> tl.tensor:
+    cu_seqlens, requests, tokens, heads = batch[1], batch[2], batch[3], batch[4]
+    if cu_seqlens is None:
+        return request * (tokens // requests) * heads
+    else:
+        return tl.minimum(tl.maximum(tl.load(cu_seqlens + request), 0), tokens) * heads
 
 
 @triton.jit
-def count_tiles(length: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(length, BLOCK_N), 1)
+def read_request(
+    batch: tl.tuple, request: tl.tensor, BLOCK_N: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Return a request's first query row, its query rows, its length and its tiles."""
+    seq_lens, requests, capacity = batch[0], batch[2], batch[5]
+    inside = tl.minimum(request, requests - 1)
+    first_row = first_row_of(batch, inside)
+    rows = tl.where(
+        request < requests, tl.maximum(first_row_of(batch, inside + 1) - first_row, 0), 0
+    )
+    length = tl.minimum(tl.maximum(tl.load(seq_lens + inside), 0), capacity)
+    return first_row, rows, length, tl.maximum(tl.cdiv(length, BLOCK_N), 1)
 
 
 @triton.jit
-def _scan_tiles(
-    seq_lens: tl.tensor, request: tl.tensor, batch: tl.tensor, capacity: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    length = load_length(seq_lens, tl.minimum(request, batch - 1), capacity)
-    return tl.where(request < batch, count_tiles(length, BLOCK_N), 0)
+def locate(
+    batch: tl.tuple, place: tl.tensor, BLOCK_N: tl.constexpr, IN_ITEMS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Find the batch's tile or item number `place`.
 
-
-@triton.jit
-def sum_tiles(
-    seq_lens: tl.tensor, request: tl.tensor, batch: tl.tensor, capacity: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return the number of tiles ahead of `request`, and in the whole batch."""
-    ahead = 0
-    total = 0
-    for base in range(0, batch, _SCAN):
-        i_request = base + tl.arange(0, _SCAN)
-        tiles = _scan_tiles(seq_lens, i_request, batch, capacity, BLOCK_N)
-        ahead += tl.sum(tl.where(i_request < request, tiles, 0))
-        total += tl.sum(tiles)
-    return ahead, total
-
-
-@triton.jit
-def locate_tile(
-    seq_lens: tl.tensor, tile: tl.tensor, batch: tl.tensor, capacity: tl.tensor,
-    BLOCK_N: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return the request that holds the batch's `tile`, and the tile's index within it."""
+    Return its request, its number within that, and the tiles ahead of the request.
+    """
     request = 0
     ahead = 0
+    tiles_ahead = 0
     scanned = 0
-    for base in range(0, batch, _SCAN):
-        tiles = _scan_tiles(seq_lens, base + tl.arange(0, _SCAN), batch, capacity, BLOCK_N)
-        is_ahead = scanned + tl.cumsum(tiles, 0) <= tile
+    for base in range(0, batch[2], _SCAN):
+        _, rows, _, tiles = read_request(batch, base + tl.arange(0, _SCAN), BLOCK_N)
+        items = tl.cdiv(rows, batch[6])
+        counts = items if IN_ITEMS else items * tiles
+        is_ahead = scanned + tl.cumsum(counts, 0) <= place
         request += tl.sum(is_ahead.to(tl.int32))
-        ahead += tl.sum(tl.where(is_ahead, tiles, 0))
-        scanned += tl.sum(tiles)
-    return request, tile - ahead
+        ahead += tl.sum(tl.where(is_ahead, counts, 0))
+        tiles_ahead += tl.sum(tl.where(is_ahead, items * tiles, 0))
+        scanned += tl.sum(counts)
+    return request, place - ahead, tiles_ahead
+
+
+@triton.jit
+def count_tiles(batch: tl.tuple, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """Return the tiles of all items."""
+    total = 0
+    for base in range(0, batch[2], _SCAN):
+        _, rows, _, tiles = read_request(batch, base + tl.arange(0, _SCAN), BLOCK_N)
+        total += tl.sum(tl.cdiv(rows, batch[6]) * tiles)
+    return total

@@ -12,6 +12,7 @@ using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL_WITH_REGISTERS(count) extern "C" __global__ void __maxnreg__(count)
 #define PARAMS(Struct) const __grid_constant__ Struct
 
 constexpr u32 ALL_LANES = 0xffffffff;
