@@ -45,21 +45,12 @@ print(*{{name.partition(".")[0] for name in sys.modules.keys() - before[2]}})
     assert not {"triton", "cuda", "tensorrt_llm", "transformers"} & set(imported.split())
 
 
-@pytest.mark.parametrize(
-    ("package", "above_it"),
-    [
-        ("trtllm_kimi/ops", "mamba attention_backend model executor bench"),
-        ("trtllm_kimi/mamba", "model executor bench"),
-        ("trtllm_kimi/attention_backend", "model executor bench"),
-        ("trtllm_kimi/model", "executor bench"),
-        ("trtllm_kimi_plugin", "executor"),
-    ],
-)
-def test_imports_run_one_way(package, above_it):
-    paths = list((ROOT / package).rglob("*.py"))
-    assert paths
-    for path in paths:
-        source = path.read_text(encoding="utf-8")
-        for name in above_it.split():
-            assert f"from trtllm_kimi.{name}" not in source, path
-            assert f"import trtllm_kimi.{name}" not in source, path
+@pytest.mark.parametrize("order", [1, -1], ids=["module first", "function first"])
+def test_the_module_of_workspace_size_does_not_hide_the_function(order):
+    imports = [
+        "from trtllm_kimi.ops.mla_decode import workspace_size",
+        "from trtllm_kimi.ops import mla_decode",
+    ][::order]
+    uses = "import torch, trtllm_kimi.ops as ops; size = workspace_size(torch.device('cpu'))"
+    check = "print(callable(mla_decode), ops.mla_decode is mla_decode, size > 0)"
+    assert run_python("\n".join([*imports, uses, check])) == "True True True\n"

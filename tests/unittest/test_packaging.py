@@ -28,7 +28,7 @@ HOST_ALLOWS = {
     "numpy": ("2.0.0", "2.3.999"),
     "pydantic": ("2.9.1", "999"),
     "safetensors": ("0.8.0", "999"),
-    "cuda-python": ("13", "999"),
+    "cuda-bindings": ("13", "999"),
     "packaging": ("24.2", "999"),
     "setuptools": ("79.0.1",),
     "transformers": ("5.5.4",),

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from trtllm_kimi.attention_backend.cache import KvCacheManager, PagedLatentCache
 from trtllm_kimi.attention_backend.staging import StagingBuffer
-
-if TYPE_CHECKING:
-    from trtllm_kimi.mamba import RecurrentRows
+from trtllm_kimi.mamba import Mamba2Metadata, RecurrentRows
 
 Integers = Sequence[int] | np.ndarray
 
@@ -51,7 +49,7 @@ class AttentionMetadata:
     num_tokens: int = field(init=False, default=0)
     generation_seq_len_q: int = field(init=False, default=1)
     is_spec_dec_tree: bool = field(init=False, default=False)
-    recurrent_rows: "RecurrentRows | None" = field(init=False, default=None)
+    recurrent_rows: RecurrentRows | None = field(init=False, default=None)
     mamba_metadata: Any = field(init=False, default=None)
 
     # The step, on the device, in int32.
@@ -99,7 +97,7 @@ class AttentionMetadata:
         num_contexts: int,
         *,
         pages: Sequence[Integers] | None = None,
-        recurrent_rows: "RecurrentRows | None" = None,
+        recurrent_rows: RecurrentRows | None = None,
     ) -> None:
         """Describe the next step, with one upload and no read from the device.
 
@@ -177,9 +175,6 @@ class AttentionMetadata:
 
     def _prepare_mamba_metadata(self) -> None:
         if self.mamba_metadata is None:
-            # Imported here, because the mamba package's mixers import this module.
-            from trtllm_kimi.mamba import Mamba2Metadata
-
             self.mamba_metadata = (self.mamba_metadata_cls or Mamba2Metadata)(
                 self.max_num_requests, self.mamba_chunk_size, max_num_tokens=self.max_num_tokens
             )

@@ -1,17 +1,14 @@
 """A step as the recurrent layers see it, prepared once for all of them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from trtllm_kimi.mamba.cache import RecurrentStateCache
 from trtllm_kimi.mamba.rows import RecurrentRows
+from trtllm_kimi.mamba.step import Step
 from trtllm_kimi.ops.delta_rule.prefill.plan import CHUNK_SIZE, KdaPrefillPlan, chunk_table
-
-if TYPE_CHECKING:
-    from trtllm_kimi.attention_backend.metadata import AttentionMetadata
 
 
 class Mamba2Metadata:
@@ -56,7 +53,7 @@ class Mamba2Metadata:
         """`query_start_loc` in int64, for kernels that need it."""
         return None if self.query_start_loc is None else self.query_start_loc.long()
 
-    def prepare(self, attn_metadata: "AttentionMetadata") -> None:
+    def prepare(self, attn_metadata: Step) -> None:
         """Stage the step that `attn_metadata` is preparing, after checking it."""
         rows, cache = attn_metadata.recurrent_rows, attn_metadata.kv_cache_manager.recurrent_cache
         if rows is None or cache is None:
@@ -75,7 +72,7 @@ class Mamba2Metadata:
 
     @staticmethod
     def _reset_fresh_generations(
-        step: "AttentionMetadata", rows: RecurrentRows, cache: RecurrentStateCache
+        step: Step, rows: RecurrentRows, cache: RecurrentStateCache
     ) -> None:
         """Zero the slot of a request whose first token comes as a generation: decode reads it.
 
@@ -92,9 +89,7 @@ class Mamba2Metadata:
         if fresh:
             cache.reset([rows.slots[row] for row in fresh])
 
-    def _prepare_contexts(
-        self, step: "AttentionMetadata", rows: RecurrentRows, slots: np.ndarray
-    ) -> None:
+    def _prepare_contexts(self, step: Step, rows: RecurrentRows, slots: np.ndarray) -> None:
         """Stage the contexts' tables, and turn the `slots` of zero-length padding into -1."""
         count, capacity = len(slots), self.max_batch_size
         lengths = step.seq_lens[:count]
@@ -116,7 +111,7 @@ class Mamba2Metadata:
             self._prepare_snapshots(step, snapshots)
 
     def _prepare_snapshots(
-        self, step: "AttentionMetadata", snapshots: Sequence[Sequence[tuple[int, int]]]
+        self, step: Step, snapshots: Sequence[Sequence[tuple[int, int]]]
     ) -> None:
         tables = np.full((2, len(snapshots), max(map(len, snapshots))), -1, dtype=np.int32)
         for row, saves in enumerate(snapshots):
@@ -150,9 +145,7 @@ class KimiK3MambaMetadata(Mamba2Metadata):
         self.kda_varlen_is_aligned: bool | None = None
         self.kda_single_sequence_length: int | None = None
 
-    def _prepare_contexts(
-        self, step: "AttentionMetadata", rows: RecurrentRows, slots: np.ndarray
-    ) -> None:
+    def _prepare_contexts(self, step: Step, rows: RecurrentRows, slots: np.ndarray) -> None:
         super()._prepare_contexts(step, rows, slots)
         lengths = tuple(map(int, step.seq_lens[: len(slots)]))
         most_chunks = self.max_num_tokens // CHUNK_SIZE + self.max_batch_size

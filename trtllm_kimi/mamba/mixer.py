@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +10,12 @@ from torch import nn
 
 from trtllm_kimi.mamba.cache import MambaLayerCache, StateShape
 from trtllm_kimi.mamba.metadata import Mamba2Metadata
+from trtllm_kimi.mamba.step import Step
 from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
 from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
 from trtllm_kimi.ops.delta_rule.step import kda_decode, kda_verify
 from trtllm_kimi.ops.runtime.checks import check_tensor
-
-if TYPE_CHECKING:
-    from trtllm_kimi.attention_backend.metadata import AttentionMetadata
 
 # Merged projections are padded to this many rows, so that every token starts a cache line.
 PITCH_MULTIPLE = 64
@@ -92,16 +90,14 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
         """Run the input projections on `[T, hidden_size]`."""
 
     @torch.no_grad()
-    def forward(
-        self, hidden_states: torch.Tensor, attn_metadata: "AttentionMetadata"
-    ) -> torch.Tensor:
+    def forward(self, hidden_states: torch.Tensor, attn_metadata: Step) -> torch.Tensor:
         """Map a step's tokens `[T, hidden_size]` to this rank's partial sum of the same shape."""
         weight = self.out_weight
         shape = (attn_metadata.num_tokens, weight.shape[0])
         check_tensor("hidden_states", hidden_states, shape, (weight.dtype,), weight.device)
         return F.linear(self.mix(self.project(hidden_states), attn_metadata).flatten(1), weight)
 
-    def mix(self, projected: Projected, attn_metadata: "AttentionMetadata") -> torch.Tensor:
+    def mix(self, projected: Projected, attn_metadata: Step) -> torch.Tensor:
         """Run everything between the projections, and return the normed heads `[T, H, V]`."""
         cache = attn_metadata.kv_cache_manager.mamba_layer_cache(self.layer_idx)
         metadata: Mamba2Metadata = attn_metadata.mamba_metadata
