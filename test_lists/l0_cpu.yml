@@ -25,4 +25,5 @@ l0_cpu:
   - unittest/test_hf.py
   - unittest/test_imports.py
   - unittest/test_packaging.py
+  - unittest/test_public_surface.py
   - unittest/test_test_lists.py

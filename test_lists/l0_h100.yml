@@ -25,3 +25,4 @@ l0_h100:
   - unittest/test_cli.py
   - unittest/test_fla.py
   - unittest/test_hf.py
+  - unittest/test_public_surface.py

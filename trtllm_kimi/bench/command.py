@@ -19,6 +19,7 @@ logger = logging.getLogger("trtllm_kimi.bench")
 # Each module of this package has `benchmarks() -> list[Benchmark]`, and is imported on demand.
 SUITES = {
     "gdn": "delta_rule.prefill.gdn",
+    "host-time": "host_time",
     "kda-decode": "delta_rule.step.suite",
     "kda-passes": "delta_rule.prefill.passes",
     "kda-prefill": "delta_rule.prefill.suite",

@@ -65,7 +65,7 @@ def describe(
 
 def _walk(values: Iterable[Any], layout: list[Any], tensors: list[torch.Tensor]) -> bool:
     for value in values:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             layout += (kind, value)  # as 1 == 1.0 == True, and a check may take only one of them
         elif kind in _TENSORS or isinstance(value, torch.Tensor):

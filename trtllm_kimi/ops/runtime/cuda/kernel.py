@@ -51,7 +51,7 @@ class Kernel:
         if device in self._loaded or device in self._failures:
             return self._failures.get(device)
         try:
-            self._function(device)
+            self.function(device)
         except MemoryError as error:
             return f"{self.name} could not be loaded for now: {error}"
         except (compiler.BuildError, driver.DriverError, OSError) as error:
@@ -62,7 +62,7 @@ class Kernel:
         """Describe a launch of `grid` blocks, with a value for every field of the struct."""
         params, values = self.source.functions[self.name], list[Any]()
         params.flatten(fields, values)
-        return Launch(self._function(device), device, grid, params, values)
+        return Launch(self.function(device), device, grid, params, values)
 
     def launch(self, device: torch.device, grid: tuple[int, int, int], /, **fields: Any) -> None:
         """Queue a launch on torch's current stream."""
@@ -70,9 +70,10 @@ class Kernel:
 
     def resident_blocks(self, device: torch.device) -> int:
         """Return how many blocks the device can run at once. This asks the driver: keep it."""
-        return self._function(device).resident_blocks()
+        return self.function(device).resident_blocks()
 
-    def _function(self, device: torch.device) -> driver.Function:
+    def function(self, device: torch.device) -> driver.Function:
+        """Return the loaded code, building it on first use."""
         if device not in self._loaded:
             function = load_function(self, device)
             # On a slice of a GPU, a kernel may load and yet have no room for one cluster.

@@ -32,12 +32,6 @@ class Cut(NamedTuple):
         return 2 * (tokens // pair_tokens if rows == 1 else -(-tokens // pair_tokens))
 
 
-CUT = Table(
-    Rule(None, "there is nothing to cut", lambda f: not f.rows),
-    Rule(lambda f: choose_cut(f.tokens, f.rows, f.heads, f.blocks), "the cost model's best"),
-)
-
-
 @functools.lru_cache(maxsize=1024)
 def choose_cut(tokens: int, rows: int, heads: int, blocks: int) -> Cut | None:
     """Return the rule for a batch, or None if cutting cannot pay, when `blocks` run at once.
@@ -80,3 +74,9 @@ def _cut_cost(pieces: int, piece_tokens: int, rows: int, heads: int, blocks: int
 
 def _waves_cost(tokens: int, tasks: int, blocks: int) -> int:
     return -(-tasks // blocks) * (tokens + _BLOCK_START)
+
+
+CUT = Table(
+    Rule(None, "there is nothing to cut", lambda f: not f.rows),
+    Rule(lambda f: choose_cut(f.tokens, f.rows, f.heads, f.blocks), "the cost model's best"),
+)
