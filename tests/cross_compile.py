@@ -123,7 +123,7 @@ def _describe_cpu_as(target):
                 setattr(module, name, answer)
 
 
-def _inspect_cubin(cubin, option):
+def inspect_cubin(cubin, option):
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -135,7 +135,7 @@ def _inspect_cubin(cubin, option):
 def _report(kernel):
     if "cubin" in kernel.asm:
         assembly = kernel.asm["ptx"]
-        usage = _inspect_cubin(kernel.asm["cubin"], "-res-usage")
+        usage = inspect_cubin(kernel.asm["cubin"], "-res-usage")
         patterns = r"REG:(\d+)", r"STACK:(\d+)"
     else:
         assembly = usage = kernel.asm["amdgcn"]
@@ -154,7 +154,7 @@ def _dump(kernel, stem):
         Path(f"{stem}.{stage}").write_text(kernel.asm[stage])
     # Triton's disassembler does not know SM103.
     if "cubin" in kernel.asm and kernel.metadata.target.arch != 103:
-        Path(f"{stem}.sass").write_text(_inspect_cubin(kernel.asm["cubin"], "-sass"))
+        Path(f"{stem}.sass").write_text(inspect_cubin(kernel.asm["cubin"], "-sass"))
 
 
 def _parse_arguments():

@@ -4,18 +4,7 @@
 // a kernel that keeps to them also runs without a GPU. Shared memory is named by 32-bit addresses.
 #pragma once
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-using i64 = long long;
-
-#define DEVICE __device__ __forceinline__
-#define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
-#define KERNEL_WITH_REGISTERS(count) extern "C" __global__ void __maxnreg__(count)
-#define PARAMS(Struct) const __grid_constant__ Struct
-
-constexpr u32 ALL_LANES = 0xffffffff;
+#include <base.cuh>
 
 // The operand type of a matrix instruction. Accumulators are always fp32.
 enum Operand { BF16, F16, E4M3 };
