@@ -65,7 +65,7 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
     pages = {"kv_cache": normal(4, 16, 576), "block_table": ints([2, 0], [1, -1])}
     workspace = torch.zeros(workspace_size(torch.device(device)), dtype=torch.uint8, device=device)
     return {
-        kda_prefill: tokens(7) | layer | sequences | {"state_pool": states},
+        kda_prefill: tokens(7, "output_gate") | layer | sequences | pools | stages,
         kda_decode: tokens(2, "output_gate") | layer | pools | stages,
         kda_verify: tokens(4, "output_gate") | layer | pools | stages | drafts | chains,
         kda_commit: pools | drafts,

@@ -11,8 +11,6 @@ from torch import nn
 from trtllm_kimi.mamba.cache import MambaLayerCache, StateShape
 from trtllm_kimi.mamba.metadata import Mamba2Metadata
 from trtllm_kimi.mamba.step import Step
-from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
-from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
 from trtllm_kimi.ops.delta_rule.step import kda_decode, kda_verify
 from trtllm_kimi.ops.runtime.checks import check_tensor
@@ -123,36 +121,19 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
         slots: torch.Tensor,
         out: torch.Tensor,
     ) -> None:
-        resumed = metadata.has_initial_states
-        sequences: dict[str, Any] = {
-            "state_indices": slots,
-            "cu_seqlens": metadata.query_start_loc,
-            "initial_state_indices": metadata.initial_state_indices,
-            "snapshot_positions": metadata.snapshot_positions,
-            "snapshot_indices": metadata.snapshot_indices,
-        }
-        qkv = causal_conv_prefill(
-            projected.qkv,
-            self.conv_weight,
-            conv_pool=cache.conv,
-            has_initial_states=resumed,
-            **sequences,
-        )
+        assert metadata.query_start_loc is not None
         kda_prefill(
-            *self._split_heads(qkv),
+            *self._split_heads(projected.qkv),
             projected.g,
             projected.beta,
-            state_pool=cache.temporal,
-            has_initial_states=resumed if metadata.use_initial_states else None,
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            lower_bound=self._lower_bound,
+            **self._keywords(projected, cache, slots, out),
+            cu_seqlens=metadata.query_start_loc,
+            has_initial_states=metadata.has_initial_states if metadata.use_initial_states else None,
+            initial_state_indices=metadata.initial_state_indices,
+            snapshot_positions=metadata.snapshot_positions,
+            snapshot_indices=metadata.snapshot_indices,
             plan=metadata.prefill_plan,
-            out=out,
-            **sequences,
         )
-        gate, eps, activation = projected.output_gate, self._norm_eps, self._gate_activation
-        gated_rms_norm(out, gate, self.norm_weight, eps=eps, activation=activation, out=out)
 
     def _run_generations(
         self,
@@ -163,7 +144,18 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
         out: torch.Tensor,
     ) -> None:
         inputs = (*self._split_heads(projected.qkv), projected.g, projected.beta)
-        stages: dict[str, Any] = {
+        keywords = self._keywords(projected, cache, slots, out)
+        accepted = metadata.num_accepted
+        if accepted is None or cache.records is None:
+            kda_decode(*inputs, **keywords)
+        else:
+            kda_verify(*inputs, records=cache.records, num_accepted=accepted, **keywords)
+
+    def _keywords(
+        self, projected: Projected, cache: MambaLayerCache, slots: torch.Tensor, out: torch.Tensor
+    ) -> dict[str, Any]:
+        """Return what prefill, decode and verify all take."""
+        return {
             "state_pool": cache.temporal,
             "state_indices": slots,
             "A_log": self.A_log,
@@ -177,10 +169,6 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
             "gate_activation": self._gate_activation,
             "out": out,
         }
-        if metadata.num_accepted is None or cache.records is None:
-            kda_decode(*inputs, **stages)
-        else:
-            kda_verify(*inputs, records=cache.records, num_accepted=metadata.num_accepted, **stages)
 
     def _split_heads(self, qkv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         shape, tokens = self.state_shape, qkv.shape[0]

@@ -131,6 +131,10 @@ template <class T>
 T __reduce_max_sync(unsigned mask, T value) {
   return emu::reduce("reduce", mask, value, max<T, T>);
 }
+template <class T>
+T __reduce_min_sync(unsigned mask, T value) {
+  return emu::reduce("reduce", mask, value, min<T, T>);
+}
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
   return __reduce_add_sync(mask, unsigned(vote) << emu::lane());
 }

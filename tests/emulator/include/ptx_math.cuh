@@ -40,10 +40,19 @@ inline float fast_exp2(float x) { return emu::flush(exp2f(x)); }
 inline float fast_log2(float x) { return log2f(emu::flush(x)); }
 inline float fast_rcp(float x) { return emu::flush(1 / emu::flush(x)); }
 inline float fast_rsqrt(float x) { return 1 / sqrtf(emu::flush(x)); }
+inline float fast_tanh(float x) { return tanhf(x); }
 
 inline u32 pack_bf16(float low, float high) { return emu::to_bf16(low) | emu::to_bf16(high) << 16; }
 inline u32 pack_f16(float low, float high) { return emu::to_f16(low) | emu::to_f16(high) << 16; }
 inline float2 unpack_f16(u32 pair) { return {emu::from_f16(pair), emu::from_f16(pair >> 16)}; }
+inline u32 pack_finite_f16(float low, float high) {
+  const auto finite = [](float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; };
+  return pack_f16(finite(low), finite(high));
+}
+inline u32 max_f16(u32 pair, u32 other) {
+  const float2 a = unpack_f16(pair), b = unpack_f16(other);
+  return pack_f16(fmaxf(a.x, b.x), fmaxf(a.y, b.y));
+}
 
 inline void e4m3_to_f16(u32 four, u32& low, u32& high) {
   low = pack_f16(emu::from_e4m3(four), emu::from_e4m3(four >> 8));

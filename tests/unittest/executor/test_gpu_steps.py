@@ -52,7 +52,11 @@ DECODE = Step([], MIXED.generations)
 
 # Patterns that match the name of a tuned or a portable kernel.
 DECODE_KERNELS = ["kda_step|kda_decode", "mla_append", "mla_attend|mla_decode"]
-CONTEXT_KERNELS = ["conv_prefill", "kda_prefill|run_chunks", "gated_rms_norm", "mla_context"]
+CONTEXT_KERNELS = [
+    "kda_prefill_windows|conv_prefill",
+    "kda_prefill_chunks|run_chunks",
+    "mla_context",
+]
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ VALID = (
     r"\w+ conv_(pool|states) gaps",
     r"kda_(decode|verify|commit) (state|record)_indices gaps",
     r"\w+ (kv_cache short axis 0|block_table short axis 1)",
-    r"(kda_prefill state_pool|causal_conv_\w+ conv_pool) short axis 0",
+    r"causal_conv_\w+ conv_pool short axis 0",
     r"reset_\w+ \w+_states short axis [123]",
     r"(quantize_rows x (short axis \d|device)|fp8_linear x short axis 0)",
     r"mla_decode (q gaps|bmm2_scale (two more axes|no axes|gaps))",

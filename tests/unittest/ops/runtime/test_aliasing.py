@@ -17,7 +17,7 @@ from trtllm_kimi.ops.runtime.tiers import Tier
 
 STEP_INPUTS = ("q", "k", "v", "g", "beta", "output_gate", "state_pool", "conv_pool")
 READ = {
-    kda_prefill: ("q", "k", "v", "g", "beta", "state_pool"),
+    kda_prefill: STEP_INPUTS,
     kda_decode: STEP_INPUTS,
     kda_verify: STEP_INPUTS,
     causal_conv_prefill: ("x", "conv_pool"),
@@ -27,7 +27,7 @@ READ = {
     mla_decode: ("q", "kv_cache", "workspace"),
 }
 IN_PLACE = {
-    kda_prefill: ("q", "k", "v", "g"),
+    kda_prefill: ("g", "output_gate"),
     kda_decode: ("v", "output_gate"),
     kda_verify: ("v", "output_gate"),
     gated_rms_norm: ("x", "gate"),
@@ -79,6 +79,16 @@ def test_step_cannot_overwrite_what_several_programs_read(op, name):
         op(**call | {"out": call[name]})
 
 
+@pytest.mark.parametrize("name", "qkv")
+def test_prefill_overwrites_q_k_or_v_only_without_a_convolution(name):
+    call = valid_calls()[kda_prefill]
+    with pytest.raises(ValueError, match=f"{name}, on which the op cannot run in place"):
+        kda_prefill(**call | {"out": call[name]})
+    bare = {"conv_weight": None, "conv_pool": None}
+    expected = kda_prefill(**valid_calls()[kda_prefill] | bare)
+    assert same_bits(kda_prefill(**call | bare | {"out": call[name]}), expected)
+
+
 @pytest.mark.parametrize(("op", "name"), [(causal_conv_decode, "x"), (kda_decode, "q")])
 def test_compiled_call_cannot_run_in_place_either(op, name):
     call = valid_calls(size=4)[op]
@@ -111,7 +121,7 @@ def test_in_place_call_gives_the_same_bits(tuned_backend, op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", IN_PLACE[kda_prefill])
+@pytest.mark.parametrize("name", "qkvg")
 def test_long_prefill_runs_in_place_while_its_pieces_run_side_by_side(tuned_backend, name):
     if tuned_backend.tier is Tier.REFERENCE:
         pytest.skip("nothing runs side by side")

@@ -33,6 +33,8 @@ def gated_rms_norm(
 ) -> NormCall:
     """Return `x / sqrt(mean(x^2) + eps) * weight * activation(gate)`, head by head, in float32.
 
+    A zero stays zero whatever its gate holds, so padding tokens need no valid one.
+
     Args:
         x: `[T, H, V]`, at any token stride.
         gate: Like `x`.

@@ -13,4 +13,5 @@ def gated_rms_norm(
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
     gate = gate.to(x.dtype)
-    return normed * weight.to(x.dtype) * (F.silu(gate) if activation == "silu" else gate.sigmoid())
+    factor = weight.to(x.dtype) * (F.silu(gate) if activation == "silu" else gate.sigmoid())
+    return torch.where(x == 0, 0.0, normed * factor)

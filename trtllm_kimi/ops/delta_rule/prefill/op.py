@@ -2,24 +2,22 @@
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.inputs import (
-    check_inputs,
-    check_state_pool,
-    resolve_output,
-)
+from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
 from trtllm_kimi.ops.delta_rule.pool_rows import check_sequences
 from trtllm_kimi.ops.delta_rule.prefill import hopper, reference
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
 from trtllm_kimi.ops.delta_rule.prefill.plan import KdaPrefillPlan
+from trtllm_kimi.ops.delta_rule.stages import check_stages
 from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
-from trtllm_kimi.ops.runtime.checks import check_tensor
+from trtllm_kimi.ops.runtime.checks import check_float, check_tensor
 from trtllm_kimi.ops.runtime.cuda import SM90
 
 _TRITON_HEAD_SIZES = (32, 64, 128, 256)
-_READ = ("q", "k", "v", "g", "beta", "state_pool")
-# Every tier reads a head's tokens before it writes their outputs.
-_IN_PLACE = ("q", "k", "v", "g")
+_READ = ("q", "k", "v", "g", "beta", "output_gate", "state_pool", "conv_pool")
+# Every tier reads a head's tokens before it writes their outputs, but a convolution reads back.
+_IN_PLACE = ("g", "output_gate")
+_IN_PLACE_WITHOUT_CONV = ("q", "k", "v", *_IN_PLACE)
 
 
 def _triton_refusal(call: PrefillCall) -> str | None:
@@ -35,7 +33,7 @@ def _triton_refusal(call: PrefillCall) -> str | None:
     Cuda("hopper", SM90, hopper.launches, hopper.refusal),
     Triton("trtllm_kimi.ops.delta_rule.prefill.triton.launch:run", _triton_refusal),
     Reference(reference.run),
-    writes=("out", "state_pool"),
+    writes=("out", "state_pool", "conv_pool"),
     returns="out",
 )
 def kda_prefill(
@@ -56,6 +54,12 @@ def kda_prefill(
     use_qk_l2norm_in_kernel: bool = True,
     use_gate_in_kernel: bool = True,
     use_beta_sigmoid_in_kernel: bool = True,
+    conv_weight: torch.Tensor | None = None,
+    conv_pool: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
     plan: KdaPrefillPlan | None = None,
     out: torch.Tensor | None = None,
     initial_state_indices: torch.Tensor | None = None,
@@ -67,6 +71,10 @@ def kda_prefill(
     For each token and head, with the state S [V, K] in float32:
 
         S <- S diag(exp g);  S <- S + beta (v - S k) k^T;  output = scale S q
+
+    With `conv_weight`, q, k and v first pass through their causal convolution and SiLU; with
+    `output_gate`, the outputs end in the gated RMSNorm. Windows follow the states: whatever
+    is said below of a row's state, its slots and its snapshots holds for its window too.
 
     The kernels read nothing back to the host. Per-token tensors may have any token stride.
 
@@ -93,8 +101,16 @@ def kda_prefill(
         use_qk_l2norm_in_kernel: Divide q and k by `sqrt(sum of squares + 1e-6)`.
         use_gate_in_kernel: Apply the gate; otherwise `g` is the log decay, at most 0.
         use_beta_sigmoid_in_kernel: Apply a sigmoid to `beta`.
+        conv_weight: `[C, W]` over the channels of q, k and v, in that order.
+        conv_pool: `[slots, C, W - 1]` in `q`'s dtype, with any strides: each sequence's latest
+            raw inputs, oldest first.
+        output_gate: `[T, H, V]`, before its activation.
+        norm_weight: `[V]`.
+        norm_eps: Added to the mean square.
+        gate_activation: "sigmoid" for KDA, "silu" for GDN.
         plan: The step's schedule, built from the lengths that `cu_seqlens` holds.
-        out: Where to write the result. It may be `q`, `k`, `v` or `g` itself.
+        out: Where to write the result. It may be `g` or `output_gate` itself and, without a
+            convolution, `q`, `k` or `v`.
         initial_state_indices: `[N]`, the slots that resumed rows start from instead of their own.
             Rows may share one, but no other row may write it. One out of range reads as zero.
         snapshot_positions: `[N, S]`, in any order. Row n's state after this many of its tokens in
@@ -113,15 +129,20 @@ def kda_prefill(
         state_indices, cu_seqlens, has_initial_states,
         initial_state_indices, snapshot_positions, snapshot_indices,
     )  # fmt: skip
-    check_state_pool(state_pool, inputs)
-    out = resolve_output(out, inputs)
-    check_apart(out, _READ, (q, k, v, g, beta, state_pool), _IN_PLACE)
-    check_sequences(out.device, *tables)
     if torch.compiler.is_compiling():
         plan = None  # or the graph would be compiled again for each set of lengths
+    call = PrefillCall(
+        inputs, resolve_output(out, inputs), state_pool, conv_weight, conv_pool, output_gate,
+        norm_weight, check_float("norm_eps", norm_eps), gate_activation, *tables, plan,
+    )  # fmt: skip
+    check_stages(call)
+    if out is not None:
+        in_place = _IN_PLACE_WITHOUT_CONV if conv_weight is None else _IN_PLACE
+        check_apart(out, _READ, (q, k, v, g, beta, output_gate, state_pool, conv_pool), in_place)
+    check_sequences(v.device, *tables)
     if plan is not None:
-        _check_plan(plan, state_indices.shape[0], out.shape[0], out.device)
-    return PrefillCall(inputs, out, state_pool, *tables, plan)
+        _check_plan(plan, state_indices.shape[0], v.shape[0], v.device)
+    return call
 
 
 def _check_plan(plan: KdaPrefillPlan, rows: int, tokens: int, device: torch.device) -> None:

@@ -2,16 +2,20 @@
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.inputs import Activated, activate, delta_rule_step
+from trtllm_kimi.ops.delta_rule.conv import reference as conv
+from trtllm_kimi.ops.delta_rule.conv.call import ConvPrefillCall
+from trtllm_kimi.ops.delta_rule.inputs import Activated, KdaInputs, activate, delta_rule_step
+from trtllm_kimi.ops.delta_rule.norm.reference import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
+from trtllm_kimi.ops.delta_rule.stages import pack_channels, with_channels
 
 
 def run(call: PrefillCall) -> None:
-    """Compute the call in float32, or in float64 for float64 inputs."""
+    """Compute the call in float32, or in float64 for float64 inputs, rounding only its end."""
     bounds = call.cu_seqlens.tolist()
     if bounds != sorted(bounds) or bounds[0] < 0 or bounds[-1] > len(call.out):
         raise ValueError(f"cu_seqlens must ascend within [0, {len(call.out)}], got {bounds}")
-    tokens = activate(call.inputs)
+    tokens = activate(_convolved(call))
     out = torch.zeros_like(tokens.v)
     pool = call.state_pool
     for row, slot in enumerate(call.state_indices.tolist()):
@@ -27,7 +31,26 @@ def run(call: PrefillCall) -> None:
                 token = Activated(*(x[start + position] for x in tokens))
                 out[start + position], state = delta_rule_step(state, token)
         pool[slot] = state
+    if call.output_gate is not None and call.norm_weight is not None:
+        out = gated_rms_norm(
+            out, call.output_gate, call.norm_weight, call.norm_eps, call.gate_activation
+        )
     call.out.copy_(out)
+
+
+def _convolved(call: PrefillCall) -> KdaInputs:
+    if call.conv_weight is None or call.conv_pool is None:
+        return call.inputs
+    raw, slots, sources = pack_channels(call.inputs), call.state_indices, call.initial_state_indices
+    out = raw.new_empty(raw.shape, dtype=torch.promote_types(raw.dtype, torch.float32))
+    conv.prefill(
+        ConvPrefillCall(
+            raw, call.conv_weight, call.conv_pool, slots, call.cu_seqlens, call.has_initial_states,
+            slots if sources is None else sources, call.snapshot_positions, call.snapshot_indices,
+            out,
+        )
+    )  # fmt: skip
+    return with_channels(call.inputs, out)
 
 
 def _initial_state(call: PrefillCall, row: int, slot: int) -> torch.Tensor:

@@ -28,9 +28,9 @@ def _config(facts: Any, **changes: int) -> PortableConfig:
 PORTABLE = Table(
     Rule(
         lambda f: _config(
-            f, chunk=64, prepare_warps=4, block_v=min(128, f.value_size), recurrence_stages=1
+            f, chunk=16 if f.dtype == torch.float32 else 32, block_v=min(128, f.value_size)
         ),
-        "the interpreter's time goes by the number of tiles, not by their size",
+        "the interpreter takes the GPUs' chunks, but its time goes by the number of tiles",
         lambda f: f.interpreted,
     ),
     Rule(

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 
 from trtllm_kimi.ops.delta_rule.conv import op as conv
-from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, check_state_pool
-from trtllm_kimi.ops.delta_rule.norm.op import check_norm
+from trtllm_kimi.ops.delta_rule.inputs import KdaInputs
 from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import INDEX_DTYPES, check_tensor
@@ -63,25 +62,6 @@ class VerifyCall(NamedTuple):
 def check_slots(name: str, slots: torch.Tensor, rows: int | str, device: torch.device) -> None:
     """Check a vector of slots, which may be a column of a host's table."""
     check_tensor(name, slots, (rows,), INDEX_DTYPES, device)
-
-
-def check_stages(call: StepCall) -> None:
-    """Check the pools, and the optional stages before and after the recurrence."""
-    check_state_pool(call.state_pool, call.inputs)
-    q, _, v = call.inputs[:3]
-    if call.conv_weight is not None and call.conv_pool is not None:
-        channels = 2 * q.shape[1] * q.shape[2] + v.shape[1] * v.shape[2]
-        conv.check_conv(call.conv_weight, call.conv_pool, channels, v)
-        if call.conv_pool.shape[0] != call.state_pool.shape[0]:
-            raise ValueError(
-                f"conv_pool has {len(call.conv_pool)} slots but state_pool {len(call.state_pool)}"
-            )
-    elif call.conv_weight is not None or call.conv_pool is not None:
-        raise ValueError("conv_weight and conv_pool must be given together")
-    if call.output_gate is not None and call.norm_weight is not None:
-        check_norm(call.output_gate, call.norm_weight, call.norm_eps, call.gate_activation, v)
-    elif call.output_gate is not None or call.norm_weight is not None:
-        raise ValueError("output_gate and norm_weight must be given together")
 
 
 def check_aliases(call: StepCall) -> None:

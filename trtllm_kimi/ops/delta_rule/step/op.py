@@ -3,12 +3,12 @@
 import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
+from trtllm_kimi.ops.delta_rule.stages import check_stages
 from trtllm_kimi.ops.delta_rule.step import hopper, reference
 from trtllm_kimi.ops.delta_rule.step.call import (
     StepCall,
     check_aliases,
     check_slots,
-    check_stages,
     step_refusal,
 )
 from trtllm_kimi.ops.runtime import Cuda, Reference, Triton, op

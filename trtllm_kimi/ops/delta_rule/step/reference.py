@@ -3,9 +3,10 @@
 import torch
 
 from trtllm_kimi.ops.delta_rule.conv import reference as conv
-from trtllm_kimi.ops.delta_rule.inputs import KdaInputs, activate, delta_rule_step
+from trtllm_kimi.ops.delta_rule.inputs import activate, delta_rule_step
 from trtllm_kimi.ops.delta_rule.norm.reference import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.pool_rows import gather_rows, is_real, scatter_rows, where_rows
+from trtllm_kimi.ops.delta_rule.stages import pack_channels, with_channels
 from trtllm_kimi.ops.delta_rule.step.call import StepCall
 
 
@@ -19,18 +20,6 @@ def run(call: StepCall) -> None:
     out, state = delta_rule_step(gather_rows(call.state_pool, slots).to(token.v.dtype), token)
     scatter_rows(call.state_pool, slots, state)
     write_output(call, out, is_real(call.state_pool, slots))
-
-
-def pack_channels(inputs: KdaInputs) -> torch.Tensor:
-    """Return `[T, C]`: q, k and v side by side, in the convolution's channel order."""
-    return torch.cat([x.flatten(1) for x in inputs[:3]], dim=1)
-
-
-def with_channels(inputs: KdaInputs, packed: torch.Tensor) -> KdaInputs:
-    """Replace q, k and v by the sections of `packed`."""
-    sections = packed.split([x.shape[1] * x.shape[2] for x in inputs[:3]], dim=1)
-    q, k, v = (section.reshape(x.shape) for section, x in zip(sections, inputs[:3], strict=True))
-    return inputs._replace(q=q, k=k, v=v)
 
 
 def write_output(call: StepCall, out: torch.Tensor, real_tokens: torch.Tensor) -> None:

@@ -4,6 +4,7 @@ import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import check_inputs, resolve_output
 from trtllm_kimi.ops.delta_rule.pool_rows import check_indices
+from trtllm_kimi.ops.delta_rule.stages import check_stages
 from trtllm_kimi.ops.delta_rule.step import hopper
 from trtllm_kimi.ops.delta_rule.step import verify_reference as reference
 from trtllm_kimi.ops.delta_rule.step.call import (
@@ -13,7 +14,6 @@ from trtllm_kimi.ops.delta_rule.step.call import (
     VerifyCall,
     check_aliases,
     check_slots,
-    check_stages,
     kernel_refusal,
     step_refusal,
 )

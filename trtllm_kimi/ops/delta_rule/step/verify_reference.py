@@ -5,8 +5,9 @@ import torch
 from trtllm_kimi.ops.delta_rule.conv.reference import convolve
 from trtllm_kimi.ops.delta_rule.inputs import activate
 from trtllm_kimi.ops.delta_rule.pool_rows import gather_rows, is_real, scatter_rows, where_rows
+from trtllm_kimi.ops.delta_rule.stages import pack_channels, with_channels
 from trtllm_kimi.ops.delta_rule.step.call import CommitCall, VerifyCall
-from trtllm_kimi.ops.delta_rule.step.reference import pack_channels, with_channels, write_output
+from trtllm_kimi.ops.delta_rule.step.reference import write_output
 
 
 def commit(call: CommitCall) -> None:

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.conftest import HAS_GPU
 from tests.numerics import relative_error, same_bits
 from tests.prefill_cases import (
     FLAGS,
@@ -67,15 +66,19 @@ def test_unnormalised_rows_keep_their_lengths(tuned_backend):
     check(case | {"q": 300 * case["q"], "k": 0.05 * case["k"]})
 
 
-# A compiler's faults come and go with tile shapes, so a GPU runs each that the tuning can choose.
-OTHER_TILES = [(32, 64), (64, 32), (128, 32), (256, 32), (256, 64)] if HAS_GPU else []
-
-
-@pytest.mark.parametrize(
-    ("keys", "values"), [(32, 32), (64, 64), (256, 256), (64, 128), *OTHER_TILES]
-)
+@pytest.mark.parametrize(("keys", "values"), [(32, 32), (64, 64), (256, 256), (64, 128)])
 def test_head_sizes(tuned_backend, keys, values):
     check(make_case(tuned_backend, [70], size=keys, value_size=values))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("values", [32, 64, 128, 256])
+@pytest.mark.parametrize("keys", [32, 64, 128, 256])
+def test_every_tile_shape_on_the_gpu(backend, keys, values, dtype):
+    """A compiler's faults come and go with tile shapes: see tests/machine_code.py."""
+    check(make_case(dataclasses.replace(backend, dtype=dtype), [70], size=keys, value_size=values))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -74,6 +74,29 @@ def test_inputs_of_any_size_under_the_fastest_decay(hopper, size):
     check(case | {name: case[name] * size for name in "qkv"})
 
 
+@pytest.mark.parametrize("size", [2.0**-8, 2.0**20])
+def test_inputs_of_any_size_under_any_decay(hopper, size):
+    case = make_case(hopper, [40], gates="fast") | {"lower_bound": None}
+    case["g"] *= 40
+    check(case | {name: case[name] * size for name in "qkv"})
+
+
+@pytest.mark.parametrize("size", [1e-16, 1e16])
+def test_values_within_the_stated_range_keep_their_accuracy(hopper, size):
+    case = make_case(hopper, [40])
+    check(case | {name: case[name] * size for name in ("v", "state_pool")})
+
+
+def test_more_snapshots_than_a_warp_has_lanes(hopper):
+    """In any order, with repeated positions and unused entries, in a cut row and in a whole one."""
+    draw, count = random.Random(0), 70
+    case = make_case(hopper, [130, 40], gates="slow", spare_slots=2 * count)
+    positions = [[draw.randint(-9, 150) for _ in range(count)], [16] * (count - 1) + [7]]
+    slots = [[draw.choice([2 + row * count + i, -1]) for i in range(count)] for row in range(2)]
+    with cut_every(32):
+        check(with_snapshots(case, positions, slots))
+
+
 def test_a_lone_long_prompt_fills_the_gpu_in_each_pass():
     cut = choose_cut(8192, 1, 12, H100_SMS)
     assert (cut.places(8192, 1) - 1) * 12 == H100_SMS
@@ -96,7 +119,10 @@ def test_places_never_outnumber_the_scans_lanes():
 
 @pytest.mark.parametrize(
     "variant",
-    [(launch.Gate.RAW_BOUNDED, False, False), (launch.Gate.RAW_SOFTPLUS, True, True)],
+    [
+        (launch.Gate.RAW_BOUNDED, False, False, True, "sigmoid"),
+        (launch.Gate.RAW_SOFTPLUS, True, True, False, None),
+    ],
     ids=["k3", "gdn"],
 )
 def test_variant_builds_without_spills_or_serialised_wgmma(variant):

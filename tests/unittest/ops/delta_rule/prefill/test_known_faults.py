@@ -1,5 +1,6 @@
 """Kinds of fault reported in other KDA and GDN prefill kernels, each with its right value."""
 
+import dataclasses
 import math
 
 import pytest
@@ -95,6 +96,52 @@ def test_repeated_key_does_not_add_up_the_inverses_rounding(tuned_backend, as_mo
     case["v"].copy_(torch.randn(case["v"].shape, generator=torch.Generator().manual_seed(0)))
     case = as_model(case)
     assert relative_error(run(case)[1][0], exact(case)[1][0]) < 0.02
+
+
+@pytest.mark.parametrize("bound", [-5.0, None])
+def test_repeated_key_does_not_add_up_the_decayed_keys_rounding(tuned_backend, bound):
+    """Slow decays round away alike in every chunk, which leaves this state 12% off or more."""
+    case = make_case(tuned_backend, [768], gates="slow") | {"lower_bound": bound}
+    case["k"][:], case["v"][::2], case["v"][1::2] = case["k"][0].clone(), 1, -1
+    case["g"].zero_(), case["beta"].fill_(2.2)
+    assert relative_error(run(case)[1][0], exact(case)[1][0]) < 0.06
+
+
+@pytest.mark.parametrize("size", [3e4, 3e-7])
+def test_a_float32_state_is_not_cut_to_float16s_range(backend, size):
+    case = make_case(dataclasses.replace(backend, dtype=torch.float16), [40], gates="slow")
+    case["state_pool"] *= size / 0.3
+    # The scale keeps the true outputs within float16.
+    case |= {"v": case["v"] * (size > 1), "scale": 100 / size}
+    check(case, TOLERANCE[torch.float16])
+
+
+@pytest.mark.parametrize("A_log", [-math.inf, -200.0, -88.0, 88.0, 200.0])
+@pytest.mark.parametrize("bound", [-5.0, None])
+def test_a_short_chunks_padding_never_decays(tuned_backend, A_log, bound, as_model):
+    case = as_model(make_case(tuned_backend, [20], gates="fast")) | {"lower_bound": bound}
+    case["A_log"].fill_(A_log)
+    check(case)
+
+
+@pytest.mark.parametrize("form", ["bounded", "softplus", "log decay", "float32 log decay"])
+def test_a_nan_gate_reaches_its_own_request_and_no_other(tuned_backend, form, as_model):
+    case = as_model(make_case(tuned_backend, [5, 20, 6]))
+    case["lower_bound"] = -5.0 if form == "bounded" else None
+    if "log decay" in form:
+        g = -case["g"].abs()
+        case |= {"g": g.float() if "32" in form else g, "use_gate_in_kernel": False}
+    clean_out, clean_pool = run(case)
+    case["g"][8].view(-1)[0] = math.nan
+    out, pool = run(case)
+    assert out[8:25].isnan().all() and pool[1].isnan().any()
+    assert same_bits(out[:5], clean_out[:5]) and same_bits(out[25:], clean_out[25:])
+    assert same_bits(pool[[0, 2, 3]], clean_pool[[0, 2, 3]])
+
+
+def test_a_huge_state_is_gone_after_a_huge_decay(tuned_backend, gated):
+    out, _ = run(gated(make_probe(tuned_backend, [2] * 20, g=-2048.0, start=1e8)))
+    assert probe_trace(out) == near([1] * 20, tuned_backend)
 
 
 def test_huge_decay_does_not_meet_its_inverse(tuned_backend, gated):

@@ -61,13 +61,10 @@ def test_another_layout_or_option_takes_effect(layer, name):
     assert agrees_without_the_plan(layer)
 
 
-def test_misaligned_address_is_not_launched(layer):
-    k = layer["k"]
+def test_misaligned_address_gives_the_same_bits(layer):
+    expected, k = run(layer), layer["k"]
     layer["k"] = torch.cat([k.new_zeros(1), k.flatten()])[1:].view(k.shape)
-    before = layer["state_pool"].clone()
-    with pytest.raises(ValueError, match="16-byte bounds"):
-        kda_prefill(**layer, out=torch.empty_like(k))
-    assert same_bits(layer["state_pool"], before)
+    assert all(map(same_bits, run(layer), expected))
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x[:-1], lambda x: x.tolist()], ids=["short", "list"])

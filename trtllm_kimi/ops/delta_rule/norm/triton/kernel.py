@@ -53,7 +53,7 @@ def _gated_rms_norm_kernel(
     x = tl.load(x_ptr + tokens * x_stride + offsets, mask, other=0.0).to(tl.float32)
     gate = tl.load(gate_ptr + tokens * gate_stride + offsets, mask, other=0.0)
     weight = tl.load(weight_ptr + columns, columns < V, other=0.0)
-    result = gated_norm(x, gate, weight, eps, V, SILU)
+    result = tl.where(x == 0, 0.0, gated_norm(x, gate, weight, eps, V, SILU))
     tl.store(out_ptr + tokens * out_stride + offsets, result, mask)
 
 

@@ -9,6 +9,11 @@
 // Eight tokens by 16 channels, as one A operand: k low, q low, k high, q high channels.
 using Stacked = u32[4];
 
+// Under a repeated key, rounding to nearest would err alike in every chunk, and the errors of the
+// keys that write the state would add up there. So each chunk rounds those at a threshold of its
+// own, which the golden ratio spreads evenly: this is added to the 16 bits that are then cut off.
+DEVICE u32 dither_of(u32 chunk) { return (0x80000000 + chunk * 0x9e3779b9) >> 16; }
+
 // 8x8 blocks of the pair products: [0] and [1] of the keys', [2] and [3] of the queries'. Only
 // entries with i >= j mean anything; the others may be infinite.
 struct Pairs {
@@ -31,9 +36,23 @@ DEVICE u32 sum_after() {
   return sum_block([](int i, int j) { return j > i; });
 }
 
+// Each token's sum of decays from a point in the chunk, which is negated if that point lies later:
+// its start, its end, the middle of the token's half and, for the first half, that of the second.
+enum Sum { FROM_START, FROM_END, FROM_MIDDLE, FROM_NEXT_MIDDLE };
+
 // By one warp. Given these as constants, the compiler would rebuild them for every product.
-DEVICE void store_running_sum(Shared& shared) {
-  shared.running_sum[lane_index()] = {sum_through(), SUM_ALL, 0, sum_through()};
+DEVICE void store_summing_matrices(Shared& shared) {
+  const int lane = lane_index();
+  shared.summing[FROM_START][lane] = {sum_through(), SUM_ALL, 0, sum_through()};
+  if constexpr (ANY_DECAY && !GATE_PER_HEAD) {
+    const auto negated = [](u32 block) { return block | (block & 0x04000400) << 5; };
+    const u32 after = negated(sum_after());
+    const u32 first_four = negated(sum_block([](int, int j) { return j < 4; }));
+    const u32 middle = (after & first_four) | sum_block([](int i, int j) { return 4 <= j && j <= i; });
+    shared.summing[FROM_END][lane] = {after, 0, negated(SUM_ALL), after};
+    shared.summing[FROM_MIDDLE][lane] = {middle, 0, 0, middle};
+    shared.summing[FROM_NEXT_MIDDLE][lane] = {after, 0, first_four, 0};
+  }
 }
 
 // fp32 values of one step, indexed [channel octet][2 * half of the chunk + channel parity].
@@ -59,10 +78,21 @@ struct Block {
 #pragma unroll
     for (int i = 0; i < 4; ++i) to[i] = times(raw[i / 2][i % 2 * 2], i / 2, i % 2);
   }
+  // The same, dithered. That can turn a NaN into zero, but the readers still bring it to the state.
+  DEVICE void scale_keys(u32 (&to)[4], const Stacked (&raw)[2], u32 dither) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 x = unpack_bf16(raw[i / 2][i % 2 * 2]);
+      const float* by = at[i % 2] + i / 2 * 2;
+      to[i] = __byte_perm(__float_as_uint(x.x * by[0]) + dither,
+                          __float_as_uint(x.y * by[1]) + dither, 0x7632);
+    }
+  }
 };
 
 // `decays` is indexed 2 * channel octet + half of the chunk.
-DEVICE Block sum_decays(const u32 (&matrix)[4], const u32 (&decays)[4], float start = 0) {
+DEVICE Block sum_decays(uint4 blocks, const u32 (&decays)[4], float start = 0) {
+  const u32 matrix[4] = {blocks.x, blocks.y, blocks.z, blocks.w};
   Block sums = {{{start, start, start, start}, {start, start, start, start}}};
   mma<F16>(sums.at[0], matrix, decays[0], decays[1]);
   mma<F16>(sums.at[1], matrix, decays[2], decays[3]);
@@ -72,76 +102,63 @@ DEVICE Block sum_decays(const u32 (&matrix)[4], const u32 (&decays)[4], float st
 // Bounded decay: 2^(G_i - G_j) is split into 2^G_i and 2^-G_j, which are both in range.
 struct SplitProducts {
   Pairs pairs = {};
-  u32 running_sum[4];
+  uint4 through;
 
-  DEVICE SplitProducts(const Shared& shared) {
-    const uint4 blocks = shared.running_sum[lane_index()];
-    running_sum[0] = blocks.x, running_sum[1] = blocks.y;
-    running_sum[2] = blocks.z, running_sum[3] = blocks.w;
-  }
+  DEVICE SplitProducts(const Shared& shared) : through(shared.summing[FROM_START][lane_index()]) {}
 
   DEVICE void add(const Stacked (&raw)[2], const u32 (&decays)[4], Stacked (&readers)[2],
-                  u32 (&writers)[4]) {
-    const Block sums = sum_decays(running_sum, decays, FRAME);
+                  u32 (&writers)[4], u32 dither) {
+    const Block sums = sum_decays(through, decays, FRAME);
     sums.exp2().scale(readers, raw);
-    sums.exp2(-1).scale_keys(writers, raw);
+    sums.exp2(-1).scale_keys(writers, raw, dither);
     mma<BF16>(pairs.within[0], readers[0], writers[0], writers[1]);
     mma<BF16>(pairs.across, readers[1], writers[0], writers[1]);
     mma<BF16>(pairs.within[1], readers[1], writers[2], writers[3]);
   }
-  DEVICE Pairs finish() const { return pairs; }
 };
 
-// Any decay: a pair is split at the middle of the smallest aligned run of 2, 4, 8 or 16 tokens that
-// holds both. No exponent is then positive, and none is a difference of large sums.
-struct NestedProducts {
-  Pairs pairs = {};          // `within` collects the diagonal
-  float runs[3][2][4] = {};  // [level][half], for runs of 2 << level tokens
+// Any decay: a pair is split at the middle of the later token's half of the chunk, so a factor spans
+// four tokens at most. To keep it in range, one token's decay counts here as 2^-24 at most, which
+// is float32's rounding. The state is read, written and decayed with the true decays.
+struct HalvedProducts {
+  static constexpr u32 LEAST_DECAYS = 0xee00ee00;  // -24 * DECAY_UNIT in fp16, twice
+  Pairs pairs = {};
+  const Shared& shared;
 
-  DEVICE NestedProducts(const Shared&) {}
+  DEVICE HalvedProducts(const Shared& shared) : shared(shared) {}
+  DEVICE Block sum(Sum which, const u32 (&decays)[4]) const {
+    return sum_decays(shared.summing[which][lane_index()], decays);
+  }
 
   DEVICE void add(const Stacked (&raw)[2], const u32 (&decays)[4], Stacked (&readers)[2],
-                  u32 (&writers)[4]) {
-    Stacked x[2];
+                  u32 (&writers)[4], u32 dither) {
+    u32 limited[4], earlier[4], distant[4];
 #pragma unroll
-    for (int level = 0; level < 3; ++level) {
-      const u32 to_middle = sum_block([&](int i, int j) {
-        return i >> level == j >> level && (i >> level & 1 ? j <= i : j > i);
-      });
-      sum_decays({to_middle, 0, 0, to_middle}, decays).exp2().scale(x, raw);
-#pragma unroll
-      for (int h = 0; h < 2; ++h) mma<BF16>(runs[level][h], x[h], x[h][0], x[h][2]);
-    }
-    sum_decays({sum_after(), 0, 0, sum_through()}, decays).exp2().scale(x, raw);
-    mma<BF16>(pairs.across, x[1], x[0][0], x[0][2]);
-#pragma unroll
-    for (int h = 0; h < 2; ++h) mma<BF16>(pairs.within[h], raw[h], raw[h][0], raw[h][2]);
-    sum_decays({sum_through(), SUM_ALL, 0, sum_through()}, decays).exp2().scale(readers, raw);
-    sum_decays({sum_after(), 0, SUM_ALL, sum_after()}, decays).exp2().scale_keys(writers, raw);
-  }
-  DEVICE Pairs finish() {
-#pragma unroll
-    for (int i = 0; i < 24; ++i) {
-      const int level = i / 8, half = i / 4 % 2, entry = i % 4;
-      const int differing = lane_index() / 4 ^ (lane_index() % 4 * 2 + entry % 2);
-      if (differing >> level == 1) pairs.within[half][entry] = runs[level][half][entry];
-    }
-    return pairs;
+    for (int i = 0; i < 4; ++i) limited[i] = max_f16(decays[i], LEAST_DECAYS);
+    const Block sums = sum(FROM_MIDDLE, limited);
+    Stacked later[2];
+    sums.exp2().scale(later, raw);
+    sums.exp2(-1).scale_keys(earlier, raw);
+    sum(FROM_NEXT_MIDDLE, limited).exp2(-1).scale_keys(distant, raw);
+    mma<BF16>(pairs.within[0], later[0], earlier[0], earlier[1]);
+    mma<BF16>(pairs.across, later[1], distant[0], distant[1]);
+    mma<BF16>(pairs.within[1], later[1], earlier[2], earlier[3]);
+    sum(FROM_START, decays).exp2().scale(readers, raw);
+    sum(FROM_END, decays).exp2(-1).scale_keys(writers, raw, dither);
   }
 };
 
 #if ANY_DECAY
-using Products = NestedProducts;
+using Products = HalvedProducts;
 #else
 using Products = SplitProducts;
 #endif
 
-// The nested products have no registers to spare for unrolling, or for loading ahead.
-constexpr int UNROLL = ANY_DECAY ? 1 : 8;
+constexpr int UNROLL = ANY_DECAY ? 2 : 8;
 
 // Rewrites KEYS, QUERIES and GATES, and fills in `factors.decay`.
 DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 tiles,
-                          Factors& factors) {
+                          u32 dither, Factors& factors) {
   const int lane = lane_index(), g = lane / 4, c = lane % 4, low = lane / 8 % 2, high = lane / 16;
   const u32 stacked_at = tiles + tile_offset(low, lane % 8, high);
   const u32 gates_at = tiles + tile_offset(GATES, 8 * low + lane % 8, high);
@@ -168,25 +185,25 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
 #pragma unroll UNROLL
   for (int step = 0; step < 8; ++step) {
     const Loaded now = next;
-    if (!ANY_DECAY && step < 7) next = load(step + 1);
+    if (UNROLL < 8 || step < 7) next = load((step + 1) % 8);
     const Stacked(&x)[2] = now.raw;
     u32 decays[4], writers[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
     const auto column = [&](int octet) { return g == step % 4 * 2 + octet ? SUM_ALL : 0; };
-    if (step < 4)
-      mma<F16>(totals[0], decays, column(0), column(1));
-    else
-      mma<F16>(totals[1], decays, column(0), column(1));
+    if (UNROLL < 8 && step == 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) totals[0][i] = totals[1][i], totals[1][i] = 0;
+    }
+    mma<F16>(totals[UNROLL < 8 || step >= 4], decays, column(0), column(1));
 #pragma unroll
     for (int h = 0; h < 2; ++h) mma<BF16>(products.pairs.query_squares[h], x[h], x[h][1], x[h][3]);
 
     Stacked readers[2];
-    products.add(x, decays, readers, writers);
+    products.add(x, decays, readers, writers, dither);
     stmatrix(at_step(stacked_at, step), readers[0]);
     stmatrix(at_step(stacked_at, step) + 8 * 128, readers[1]);
     stmatrix(at_step(writers_at, step), writers);
-    if (ANY_DECAY && step < 7) next = load(step + 1);
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -194,5 +211,5 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
     factors.decay[4 * s + c][column_owner(column)][column_rank(column)] =
         fast_exp2(totals[s][e] + totals[s][2 + e]);
   }
-  return products.finish();
+  return products.pairs;
 }

@@ -8,56 +8,26 @@ import torch
 
 from trtllm_kimi.ops.delta_rule.inputs import KdaInputs
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
+from trtllm_kimi.ops.delta_rule.prefill.hopper import params, staging
+from trtllm_kimi.ops.delta_rule.prefill.hopper.params import HEAD_SIZE, Rows, typed
 from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, SCAN_BLOCKS, Cut
-from trtllm_kimi.ops.runtime.cuda import (
-    F32,
-    I32,
-    I64,
-    POINTER,
-    SM90,
-    TENSOR_MAP,
-    Array,
-    Kernel,
-    Launch,
-    Scratch,
-    Source,
-    Struct,
-    tensor_map,
-)
+from trtllm_kimi.ops.runtime.cuda import SM90, Kernel, Launch, Scratch, Source, tensor_map
 from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-HEAD_SIZE = 128
 # The lowest log decay for which a chunk's growing and shrinking factors both fit in bf16.
 _SPLIT_BOUND = -5.0
-_ALIGNMENT = 16
 _SHARED_BYTES = 227 * 1024
 _REAL_DTYPES = (torch.bfloat16, torch.float32)
-
-# The structs of params.cuh.
-_PIECE_BYTES = HEAD_SIZE * (6 * HEAD_SIZE + 4)
-_TYPED = Struct({"data": POINTER, "element_bytes": I64})
-_PARAMS = Struct(
-    {
-        "inputs": Array(TENSOR_MAP, 4),
-        "outputs": TENSOR_MAP,
-        "pieces progress": POINTER,
-        "second_pass": I32,
-        "g out pool beta a_log dt_bias": _TYPED,
-        "state_indices cu_seqlens resumed source_indices": _TYPED,
-        "snapshot_positions snapshot_indices": _TYPED,
-        "g_pitch out_pitch pool_pitch beta_pitch": I64,
-        "piece_tokens least_pieces places tokens heads rows slots snapshots": I32,
-        "normalize beta_is_raw": I32,
-        "scale lower_bound": F32,
-        "group": I32,
-    }
+# `Norm` in stage.cuh.
+_NORMS = (None, "sigmoid", "silu")
+_SOURCE = Source(
+    Path(__file__).with_name("prefill.cu"), SM90, {"kda_prefill_chunks": params.PARAMS}
 )
-_SOURCE = Source(Path(__file__).with_name("prefill.cu"), SM90, {"kda_prefill_chunks": _PARAMS})
 
 
 class Gate(enum.IntEnum):
-    """What `g` holds, numbered as in params.cuh."""
+    """What `g` holds, numbered as in stage.cuh."""
 
     RAW_BOUNDED = 0
     RAW_SOFTPLUS = 1
@@ -66,8 +36,10 @@ class Gate(enum.IntEnum):
 
 
 @functools.cache
-def chunks_kernel(gate: Gate, any_decay: bool, per_head: bool) -> Kernel:
-    """Return the kernel's variant for a gate, which is GDN's if there is one `per_head`."""
+def chunks_kernel(
+    gate: Gate, any_decay: bool, per_head: bool, conv: bool, norm: str | None
+) -> Kernel:
+    """Return one variant. It is GDN's with a gate `per_head`; `norm` names an activation."""
     return Kernel(
         _SOURCE,
         "kda_prefill_chunks",
@@ -77,6 +49,8 @@ def chunks_kernel(gate: Gate, any_decay: bool, per_head: bool) -> Kernel:
             "GATE": gate,
             "ANY_DECAY": any_decay,
             "GATE_PER_HEAD": per_head,
+            "CONV": conv,
+            "NORM": _NORMS.index(norm),
             "SHARED_BYTES": _SHARED_BYTES,
         },
         overlap=True,
@@ -85,7 +59,7 @@ def chunks_kernel(gate: Gate, any_decay: bool, per_head: bool) -> Kernel:
 
 def refusal(call: PrefillCall) -> str | None:
     """Say why the kernels cannot take this call, or return None. This builds them on first use."""
-    x, out, pool = call.inputs, call.out, call.state_pool
+    x, pool, gate = call.inputs, call.state_pool, call.output_gate
     per_head = _has_gate_per_head(x)
     if not x.q.shape[2] == x.v.shape[2] == HEAD_SIZE:
         return f"it needs heads of size {HEAD_SIZE}"
@@ -95,63 +69,82 @@ def refusal(call: PrefillCall) -> str | None:
         return f"it needs q, k and v in bfloat16, got {x.q.dtype}"
     if not per_head and x.A_log is not None and x.g.dtype != torch.bfloat16:
         return f"it needs a raw g for each channel in bfloat16, got {x.g.dtype}"
-    for tensor in (x.g, x.beta, x.A_log, x.dt_bias, pool):
+    if gate is not None and gate.dtype != torch.bfloat16:
+        return f"it needs the output gate in bfloat16, got {gate.dtype}"
+    for tensor in (x.g, x.beta, x.A_log, x.dt_bias, call.conv_weight, call.norm_weight, pool):
         if tensor is not None and tensor.dtype not in _REAL_DTYPES:
-            return f"it needs gates, beta and the pool in bfloat16 or float32, got {tensor.dtype}"
-    for tensor in (*_tiled(x, out), pool):
-        if (tensor.data_ptr() | tensor.stride(0) * tensor.itemsize) % _ALIGNMENT:
-            return f"it needs the rows of q, k, v, g, out and the pool on {_ALIGNMENT}-byte bounds"
-    return _kernel_for(x).refusal(out.device)
+            return f"it needs gates, weights and states in bfloat16 or float32, got {tensor.dtype}"
+    if call.conv_weight is not None and (taps := call.conv_weight.shape[1]) > params.HISTORY + 1:
+        return f"it needs a convolution of at most {params.HISTORY + 1} taps, got {taps}"
+    if not staging.is_aligned(pool):
+        return f"it needs the slots of the state pool on {staging.ALIGNMENT}-byte bounds"
+    return _kernel_for(call).refusal(pool.device) or staging.refusal(pool.device)
 
 
 def launches(call: PrefillCall) -> list[Launch]:
-    """Describe one launch, or two if a sequence may be cut."""
-    x, out, pool = call.inputs, call.out, call.state_pool
-    tokens, heads, _ = out.shape
-    rows = call.state_indices.shape[0]
+    """Describe the main launch, a second one if a sequence may be cut, and those around them."""
+    x, pool, device = call.inputs, call.state_pool, call.out.device
+    tokens, heads, _ = x.v.shape
+    rows, key_heads, per_head = call.state_indices.shape[0], x.q.shape[1], _has_gate_per_head(x)
     cut = _cut_for(call)
     places = cut.places(tokens, rows) if cut else 0
-    # find_task in task.cuh has the blocks' order.
-    blocks = [max(places - 1, 0) + rows + 1, *([SCAN_BLOCKS + places - 1] if cut else [])]
-    q, k, v, g, outputs = map(_tensor_map, _tiled(x, out))
+    # A gate a head needs no map or alignment.
+    read = (x.k, x.q, None if per_head else x.g, x.v, call.output_gate)
+    k, q, g, v, output_gate = staged = [staging.aligned(tensor) for tensor in read]
+    out = staging.aligned(call.out)
+    sort, snapshots = staging.snapshots(call)
     fields = dict(
-        inputs=(k, q, g, v),
-        outputs=outputs,
-        pieces=Scratch(places * heads * _PIECE_BYTES) if places else None,
+        inputs=[_tensor_map(each, tokens) for each in (k, q, g, v)],
+        outputs=_tensor_map(out, tokens),
+        pieces=Scratch(places * heads * params.PIECE_BYTES) if places else None,
         progress=Scratch(4 * (heads + places)) if places else None,
-        g=_typed(x.g),
-        out=_typed(out),
-        pool=_typed(pool),
-        beta=_typed(x.beta),
-        a_log=_typed(x.A_log),
-        dt_bias=_typed(x.dt_bias),
-        state_indices=_typed(call.state_indices),
-        cu_seqlens=_typed(call.cu_seqlens),
-        resumed=_typed(call.has_initial_states),
-        source_indices=_typed(call.initial_state_indices),
-        snapshot_positions=_typed(call.snapshot_positions),
-        snapshot_indices=_typed(call.snapshot_indices),
-        g_pitch=x.g.stride(0),
-        out_pitch=out.stride(0),
+        g=typed(x.g) if per_head else dict(data=g.data, element_bytes=x.g.itemsize),
+        pool=typed(pool),
+        beta=typed(x.beta),
+        a_log=typed(x.A_log),
+        dt_bias=typed(x.dt_bias),
+        conv_weight=typed(call.conv_weight),
+        norm_weight=typed(call.norm_weight),
+        raw=[each.field() for each in (k, q, v)],
+        output_gate=output_gate.field(),
+        out=out.field(),
+        windows=params.windows(call.conv_pool),
+        state_indices=typed(call.state_indices),
+        cu_seqlens=typed(call.cu_seqlens),
+        resumed=typed(call.has_initial_states),
+        source_indices=typed(call.initial_state_indices),
+        **snapshots,
+        g_pitch=x.g.stride(0) if per_head else g.pitch * 2 // x.g.itemsize,
         pool_pitch=pool.stride(0),
         beta_pitch=x.beta.stride(0),
         **(cut or Cut(1, 1))._asdict(),
         places=places,
         tokens=tokens,
         heads=heads,
+        key_heads=key_heads,
         rows=rows,
         slots=pool.shape[0],
-        snapshots=0 if call.snapshot_positions is None else call.snapshot_positions.shape[1],
         normalize=x.use_qk_l2norm,
         beta_is_raw=x.use_beta_sigmoid,
         scale=x.scale,
         lower_bound=x.lower_bound or 0.0,
-        group=heads // x.q.shape[1],
+        norm_eps=call.norm_eps,
+        group=heads // key_heads,
     )
-    return [
-        _kernel_for(x).bind(out.device, (count * heads, 1, 1), second_pass=index, **fields)
-        for index, count in enumerate(blocks)
-    ]
+
+    def bind(kernel: Kernel, blocks: int, second_pass: bool = False) -> Launch:
+        return kernel.bind(device, (blocks, 1, 1), second_pass=second_pass, **fields)
+
+    launches = sort + staging.copies(
+        [*zip(map(Rows.of, read), staged, strict=True)], tokens, device
+    )
+    # find_task in task.cuh has the blocks' order.
+    launches.append(bind(_kernel_for(call), (max(places - 1, 0) + rows + 1) * heads))
+    if cut:
+        launches.append(bind(_kernel_for(call), (SCAN_BLOCKS + places - 1) * heads, True))
+    if rows and call.conv_pool is not None:
+        launches.append(bind(staging.SAVE_WINDOWS, rows * (2 * key_heads + heads)))
+    return launches + staging.copies([(out, Rows.of(call.out))], tokens, device)
 
 
 def _cut_for(call: PrefillCall) -> Cut | None:
@@ -170,28 +163,21 @@ def _has_gate_per_head(x: KdaInputs) -> bool:
     return x.g.dim() == 2
 
 
-def _tiled(x: KdaInputs, out: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Return q, k, v, g and out. A gate a head needs no map or alignment, so v stands in for it."""
-    return x.q, x.k, x.v, x.v if _has_gate_per_head(x) else x.g, out
-
-
-def _kernel_for(x: KdaInputs) -> Kernel:
+def _kernel_for(call: PrefillCall) -> Kernel:
+    x = call.inputs
     bound, per_head = x.lower_bound, _has_gate_per_head(x)
     if x.A_log is None:
         gate = Gate.LOG_DECAY if per_head or x.g.dtype == torch.bfloat16 else Gate.LOG_DECAY_FP32
     else:
         gate = Gate.RAW_SOFTPLUS if bound is None else Gate.RAW_BOUNDED
-    return chunks_kernel(gate, per_head or bound is None or bound < _SPLIT_BOUND, per_head)
+    any_decay = per_head or bound is None or bound < _SPLIT_BOUND
+    norm = None if call.output_gate is None else call.gate_activation
+    return chunks_kernel(gate, any_decay, per_head, call.conv_weight is not None, norm)
 
 
-def _typed(tensor: torch.Tensor | None) -> dict[str, object]:
-    return dict(data=tensor, element_bytes=0 if tensor is None else tensor.itemsize)
-
-
-def _tensor_map(tensor: torch.Tensor) -> TensorMap | None:
-    """View the tensor as bf16 [T, heads * 128]. An fp32 g's map goes unused."""
-    tokens, heads, _ = tensor.shape
-    sizes, pitch = (heads * HEAD_SIZE, tokens), tensor.stride(0) * tensor.itemsize // 2
-    if not tokens:
+def _tensor_map(rows: Rows, tokens: int) -> TensorMap | None:
+    """View the rows as bf16. An fp32 g's map goes unused."""
+    if not tokens or rows.data is None:
         return None
-    return tensor_map(tensor, sizes, (pitch,), (64, 16), swizzle=128, element_bytes=2)
+    sizes = (rows.width, tokens)
+    return tensor_map(rows.data, sizes, (rows.pitch,), (64, 16), swizzle=128, element_bytes=2)

@@ -1,16 +1,11 @@
-// The prefill kernel's variants and arguments. launch.py names the same fields.
+// The prefill kernels' arguments. params.py names the same fields.
 #pragma once
 #include <ptx.cuh>
-
-// What `g` holds. GATE, a macro, is one of these.
-enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY, LOG_DECAY_FP32 };
-// ANY_DECAY, also a macro, is 0 only if no token's log decay lies below -5.
-// GATE_PER_HEAD, the third, selects GDN: `g` is [T, H] of either type, and heads may share q and k.
-static_assert(!GATE_PER_HEAD || (ANY_DECAY && GATE != LOG_DECAY_FP32));
 
 constexpr int HEAD_SIZE = 128;
 constexpr int STATE_SIZE = HEAD_SIZE * HEAD_SIZE;
 constexpr int CHUNK = 16;
+constexpr int HISTORY = 3;  // the earlier tokens that the convolution can read
 constexpr float LOG2E = 1.4426950408889634f;
 
 // A tensor of bf16 or fp32.
@@ -38,6 +33,29 @@ struct Indices {
   }
 };
 
+// A bf16 tensor [T, channels].
+struct Rows {
+  u16* data;
+  i64 pitch;
+
+  DEVICE u16* at(i64 token, int channel) const { return data + (token * pitch + channel); }
+};
+
+// The convolution's bf16 pool [slots, channels, length], where the length is at most HISTORY.
+struct Windows {
+  u16* data;
+  i64 slot_pitch, channel_pitch, token_pitch, length;
+
+  // The window's last token is -1.
+  DEVICE u16& at(i64 slot, int channel, int token) const {
+    return data[slot * slot_pitch + channel * channel_pitch + (length + token) * token_pitch];
+  }
+  // Zero before the window, and for slot -1.
+  DEVICE u16 read(i64 slot, int channel, int token) const {
+    return slot >= 0 && token >= -length ? at(slot, channel, token) : 0;
+  }
+};
+
 // What a piece of a cut sequence does to one head's state: S' = S map + state. Both matrices are
 // kept as the warps hold them (state.cuh), [16 rows][register][lane], so accesses are contiguous.
 struct Piece {
@@ -53,20 +71,32 @@ struct Params {
   int* progress;    // [H]: the scan's blocks that are done; then [places]: whether there is a map
   int second_pass;  // the scan, and the pieces that start from its states
   // Null where the caller gave no tensor.
-  Reals g, out, pool, beta, a_log, dt_bias;
+  Reals g, pool, beta, a_log, dt_bias, conv_weight, norm_weight;
+  Rows raw[3];  // k, q and v once more, for the convolution
+  Rows output_gate, out;
+  Windows windows;
   Indices state_indices, cu_seqlens, resumed, source_indices, snapshot_positions, snapshot_indices;
-  i64 g_pitch, out_pitch, pool_pitch, beta_pitch;
+  i64 g_pitch, pool_pitch, beta_pitch;
   int piece_tokens;  // a sequence has as many pieces as this fits into it...
   int least_pieces;  // ...unless those are fewer than this
   int places;        // even, and at most 32; 0 if nothing is cut
-  int tokens, heads, rows, slots, snapshots;
+  int tokens, heads, key_heads, rows, slots, snapshots;
   int normalize, beta_is_raw;
-  float scale, lower_bound;
+  float scale, lower_bound, norm_eps;
   int group;  // the heads that share one of q and k; 1 unless GATE_PER_HEAD
 
   DEVICE Piece& piece(int place, int head) const { return pieces[place * heads + head]; }
   DEVICE int& is_mapped(int place) const { return progress[heads + place]; }
   DEVICE bool is_slot(i64 slot) const { return u64(slot) < u64(slots); }
+  // The slot that a row resumes from, or -1.
+  DEVICE i64 source_slot(int row) const {
+    const i64 slot = (source_indices.data ? source_indices : state_indices)[row];
+    return resumed.test(row) && is_slot(slot) ? slot : -1;
+  }
+  // Where `raw[input]` begins among the convolution's channels, which hold q first.
+  DEVICE int first_conv_channel(int input) const {
+    return (input < 2 ? 1 - input : 2) * key_heads * HEAD_SIZE;
+  }
   DEVICE Reals state(i64 slot, int head) const {
     return pool + (slot * pool_pitch + head * STATE_SIZE);
   }

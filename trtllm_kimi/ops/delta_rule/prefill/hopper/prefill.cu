@@ -1,9 +1,10 @@
 // KDA and GDN prefill: a block takes one head of one sequence, or of one piece of it. Eight warps
 // prepare chunks side by side, and eight walk the recurrence. docs/kda-prefill.md has the method.
+#include "conv.cuh"
+#include "norm.cuh"
 #include "recurrence.cuh"
 #include "scan.cuh"
 #include "solve.cuh"
-#include "transfer.cuh"
 
 // The two roles share 256 registers for each pair of threads.
 constexpr int RECURRENCE_REGISTERS = 144;
@@ -20,10 +21,12 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
     request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, tiles, now, inputs_landed);
     request_tiles<VALUES, VALUES>(p, task, tiles, now, values_landed);
   }
+  if (CONV && now.count() > 0) request_history(p, shared, task, shared.sides[warp], now);
 #pragma unroll 1
   for (u32 chunk = warp; now.count() > 0 || leaving.count() > 0; chunk += PREPARATION_WARPS) {
     const u32 stage = chunk % STAGES, parity = chunk / PREPARATION_WARPS % 2;
     const u32 tiles = shared_address(shared.tiles[stage]);
+    Factors& factors = shared.sides[stage].factors;
     Cursor next = now;
     next.skip(p, task, PREPARATION_WARPS);
     if constexpr (GATE == LOG_DECAY_FP32) prefetch_fp32_gates(p, task, next);
@@ -36,37 +39,42 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
       if constexpr (GATE == LOG_DECAY_FP32) load_fp32_gates(p, task, tiles, now);
       const float head_gate = GATE_PER_HEAD ? load_head_gate(p, task, now) : 0.f;
       inputs_landed.wait(parity);
+      if constexpr (CONV) convolve(shared, task, shared.sides[stage], tiles, values_landed, parity);
       blank_tail(tiles, KEYS, LAST_COPIED_INPUT, now.count());
       if constexpr (GATE_PER_HEAD) {
         const HeadDecays decays(shared, gate, head_gate, now.count());
         pairs = decayed_products(decays, tiles);
         token_decays = decays.of_tokens();
       } else {
-        pairs = apply_decays(shared, gate, tiles, shared.factors[stage]);
+        pairs = apply_decays(shared, gate, tiles, dither_of(chunk), factors);
       }
     }
 
     const u32 next_chunk = chunk + PREPARATION_WARPS, next_stage = next_chunk % STAGES;
     const u32 next_tiles = shared_address(shared.tiles[next_stage]);
-    if (next_chunk >= STAGES && leaving.count() > 0) {
-      shared.consumed[next_stage].wait((next_chunk / STAGES - 1) % 2);
-      if (task.job == OUTPUTS) store_outputs(p, task, next_tiles, leaving);
-      leaving.skip(p, task, PREPARATION_WARPS);
-    }
+    const bool leaves = next_chunk >= STAGES && leaving.count() > 0;
+    const bool has_outputs = leaves && task.job == OUTPUTS;
+    OutputGates output_gates;
+    if (NORM && has_outputs) output_gates.load(p, task, leaving);
+    if (leaves) shared.consumed[next_stage].wait((next_chunk / STAGES - 1) % 2);
+    if (!NORM && has_outputs) store_outputs(p, task, next_tiles, leaving);
     if (next.count() > 0 && elect_one())
       request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, next_tiles, next, inputs_landed);
+    if (CONV && next.count() > 0) request_history(p, shared, task, shared.sides[next_stage], next);
 
     if (now.count() > 0) {
-      solve_chunk(p, pairs, token_decays, beta, shared.factors[stage]);
-      if constexpr (GATE_PER_HEAD) decay_factors(token_decays, shared.factors[stage]);
-      values_landed.wait(parity);
+      solve_chunk(p, pairs, token_decays, beta, factors);
+      if constexpr (GATE_PER_HEAD) decay_factors(token_decays, factors);
+      if constexpr (!CONV) values_landed.wait(parity);
       blank_tail(tiles, VALUES, VALUES, now.count());
       fence_async_shared();
       shared.prepared[stage].arrive();
     }
+    if (NORM && has_outputs) output_gates.store_normed(p, shared, next_tiles, task, leaving);
+    if (leaves) leaving.skip(p, task, PREPARATION_WARPS);
     __syncwarp();
     if (elect_one()) {
-      store_wait_read<0>();
+      if constexpr (!NORM) store_wait_read<0>();
       if (next.count() > 0) request_tiles<VALUES, VALUES>(p, task, next_tiles, next, values_landed);
     }
     now = next;
@@ -90,9 +98,12 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
     const Task task = find_task(p, index, head);
     if (lane == 0) shared.task = task;
   } else if (warp == 3) {
-    store_running_sum(shared);
-  } else if (warp / 4 == 1) {
-    load_gate_constants(p, shared, head, threadIdx.x % HEAD_SIZE);
+    store_summing_matrices(shared);
+  } else if (warp >= 4) {
+    const int channel = threadIdx.x % HEAD_SIZE;
+    if constexpr (CONV) load_taps(p, shared, head, threadIdx.x - HEAD_SIZE);
+    if (warp / 4 == 1) load_gate_constants(p, shared, head, channel);
+    if (NORM && warp / 4 == 2) load_norm_weight(p, shared, channel);
   }
   __syncthreads();
 
@@ -105,6 +116,7 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
   if (task.job < OUTPUTS) return;
   if (warp < RECURRENCE_WARPS) {
     grow_registers<RECURRENCE_REGISTERS>();
+    if constexpr (CONV) load_window(p, shared);
     if (task.from) await_scan(p, head);
     run_recurrence(p, shared);
   } else {

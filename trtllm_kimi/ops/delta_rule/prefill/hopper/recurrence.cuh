@@ -23,7 +23,7 @@ struct Operands {
     const u32 tiles = shared_address(shared.tiles[0]), lane = lane_index();
     readers = matrix_descriptor<128>(tiles);
     writers = matrix_descriptor<128>(tiles + WRITERS * TILE_PITCH, 1024, HALF_PITCH);
-    mixers = matrix_descriptor<0>(shared_address(shared.factors[0].solve), 256, 128);
+    mixers = matrix_descriptor<0>(shared_address(shared.sides[0].factors.solve), 256, 128);
     values =
         tiles + tile_offset(VALUES, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 2 + lane / 8 % 2);
   }
@@ -31,7 +31,7 @@ struct Operands {
     Operands moved = *this;
     moved.readers += stage * (2 * HALF_PITCH / 16);
     moved.writers += stage * (2 * HALF_PITCH / 16);
-    moved.mixers += stage * u32(sizeof(Factors) / 16);
+    moved.mixers += stage * u32(sizeof(Side) / 16);
     moved.values += stage * 2 * HALF_PITCH;
     return moved;
   }
@@ -103,22 +103,6 @@ DEVICE void advance_chunk(State& state, const Operands& operands, const Factors&
   if constexpr (!ANY_DECAY) state.decay(decay);
 }
 
-// Writes the state to every slot where it is due after `position` tokens of the row.
-DEVICE void save_state(const Params& p, Shared& shared, const State& state, int position) {
-  const Task& task = shared.task;
-  // The piece before this one has taken the snapshots at their common boundary.
-  const int snapshots = position > task.begin || position == 0 ? task.snapshots : 0;
-#pragma unroll 1
-  for (int entry = 0; entry <= snapshots; ++entry) {
-    Reals to = position == task.end ? task.target : Reals{};
-    if (entry < snapshots) {
-      const Snapshot snapshot = snapshot_of(p, task, entry);
-      to = snapshot.position == position ? p.state(snapshot.slot, task.head) : Reals{};
-    }
-    if (to.data) state.store(to, Relay(shared));
-  }
-}
-
 // The recurrence's place in the ring of stages.
 struct Ring {
   u32 stage = 0, parity = 0;
@@ -130,7 +114,8 @@ struct Ring {
 #pragma unroll 1
     for (; chunks > 0; --chunks) {
       shared.prepared[stage].wait(parity);
-      advance_chunk(state, operands.of_stage(stage), shared.factors[stage], shared.consumed[stage]);
+      advance_chunk(state, operands.of_stage(stage), shared.sides[stage].factors,
+                    shared.consumed[stage]);
       if (++stage == STAGES) stage = 0, parity ^= 1;
     }
   }
@@ -150,10 +135,15 @@ DEVICE void run_recurrence(const Params& p, Shared& shared) {
       state.clear(task.job == MAP);
 
     const int end = piece || !task.second ? task.end : task.second;
+    Stops stops;
     for (int position = piece ? task.second : task.begin;;) {
-      save_state(p, shared, state, position);
+      const auto snapshot = [&](int slot) {
+        // The piece before this one has taken those at their common boundary.
+        if (position > task.begin || position == 0)
+          state.store(p.state(slot, task.head), Relay(shared));
+      };
+      const int stop = min(stops.after(p, task, position, snapshot), end);
       if (position == end) break;
-      const int stop = min(next_stop(p, task, position), end);
       ring.advance(state, shared, stop - position);
       position = stop;
     }
@@ -162,5 +152,7 @@ DEVICE void run_recurrence(const Params& p, Shared& shared) {
       state.store_as_map(task.to[piece * p.heads]);
     else if (task.to)
       state.store(task.to[piece * p.heads]);
+    else if (task.target.data)
+      state.store(task.target, Relay(shared));
   }
 }

@@ -2,7 +2,19 @@
 #pragma once
 #include "task.cuh"
 
-constexpr int STAGES = 12;
+// Macros select the kernel's variant:
+//
+//   GATE           what `g` holds
+//   ANY_DECAY      0 only if no token's log decay lies below -5
+//   GATE_PER_HEAD  GDN: `g` is [T, H] of either type, and heads may share q and k
+//   CONV           q, k and v are yet to be convolved
+//   NORM           the output gate's activation
+enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY, LOG_DECAY_FP32 };
+enum Norm { NO_NORM, SIGMOID, SILU };
+static_assert(!GATE_PER_HEAD || (ANY_DECAY && GATE != LOG_DECAY_FP32));
+
+// As many as fit beside the weights, or the matrices of decay.cuh.
+constexpr int STAGES = CONV || NORM || (ANY_DECAY && !GATE_PER_HEAD) ? 11 : 12;
 constexpr int RECURRENCE_WARPS = 8;   // 16 rows of the state each
 constexpr int PREPARATION_WARPS = 8;  // one chunk at a time each
 
@@ -54,13 +66,24 @@ struct alignas(128) Factors {
   float query_scale[4][4];  // scale / |q|, likewise
 };
 
+// What a stage holds beside its tiles.
+union Side {
+  Factors factors;
+  // Until then, the raw tokens before the chunk: [k, q, v][token][lane], four channels each.
+  uint2 history[CONV ? 3 : 1][HISTORY][32];
+};
+
 struct Shared {
   u8 tiles[STAGES][2 * HALF_PITCH];
-  Factors factors[STAGES];
+  Side sides[STAGES];
+  float4 half_taps[CONV ? 3 : 1][CONV ? 4 : 1][CONV ? 32 : 1];  // [k, q, v][channel % 4][lane]
+  u16 window[CONV ? 3 : 1][CONV ? HISTORY : 1][CONV ? HEAD_SIZE : 8];  // the row's initial one, like `history`
+  float4 half_norm_weight[NORM ? HEAD_SIZE / 4 : 1];
   u8 relay[RECURRENCE_WARPS][1024];  // between the state's layouts in registers and in the pool
   Mbarrier prepared[STAGES], consumed[STAGES];
   Mbarrier inputs_landed[PREPARATION_WARPS], values_landed[PREPARATION_WARPS];
-  uint4 running_sum[32];   // by lane: the A operand that sums decays (decay.cuh)
+  Mbarrier window_landed;
+  uint4 summing[STAGES < 12 ? 4 : 1][32];  // by lane: the A operands that sum decays (decay.cuh)
   float2 gate_bias[8][8];  // [step][g]: channels 16 * step + g and + 8, ready for gate.cuh
   float gate_rate;         // exp(A_log)
   Task task;
@@ -69,6 +92,7 @@ struct Shared {
   DEVICE void init_barriers(int lane) {
     if (lane < STAGES) prepared[lane].init(32), consumed[lane].init(32 * RECURRENCE_WARPS);
     if (lane < PREPARATION_WARPS) inputs_landed[lane].init(1), values_landed[lane].init(1);
+    if (lane == 0) window_landed.init(32 * RECURRENCE_WARPS);
     fence_barrier_init();
   }
 };

@@ -49,7 +49,7 @@ struct State {
   // A thread holds two entries of the diagonal, at[i] and at[i + 6], or none: then this is -1.
   static DEVICE int diagonal_entry() {
     const int g = lane_index() / 4;
-    return lane_index() % 4 == column_owner(g) ? threadIdx.x / 32 * 8 + g % 2 : -1;
+    return lane_index() % 4 == column_owner(g) ? int(threadIdx.x / 32 * 8) + g % 2 : -1;
   }
 
   DEVICE void clear(bool to_identity) {

@@ -67,8 +67,8 @@ DEVICE int row_of_rank(const Params& p, int rank) {
 }
 
 DEVICE Reals initial_state(const Params& p, int row, int head) {
-  const i64 slot = (p.source_indices.data ? p.source_indices : p.state_indices)[row];
-  return p.resumed.test(row) && p.is_slot(slot) ? p.state(slot, head) : Reals{};
+  const i64 slot = p.source_slot(row);
+  return slot < 0 ? Reals{} : p.state(slot, head);
 }
 
 DEVICE Task whole_row_task(const Params& p, int rank, int head) {
@@ -153,32 +153,43 @@ DEVICE Task find_task(const Params& p, int index, int head) {
   return {ZERO_GAPS, 0, head, 0, used.origin, used.origin + used.length};
 }
 
-struct Snapshot {
-  i64 position, slot;  // the position is -1 if the entry is unused
+// Chunks end at every snapshot, so that the state there passes through the registers. A warp looks
+// at 32 of its row's entries at a time and never back, so more than 32 must come sorted.
+struct Stops {
+  int first_entry = 0;
+
+  // Returns the first stop after `position`, and calls `due(slot)` for each snapshot at it.
+  template <class Visit>
+  DEVICE int after(const Params& p, const Task& task, int position, Visit due) {
+#pragma unroll 1
+    for (; first_entry < task.snapshots; first_entry += 32) {
+      const int entry = first_entry + lane_index();
+      int slot = 0, at = -1;
+      if (entry < task.snapshots) {
+        const i64 index = i64(task.row) * p.snapshots + entry, given = p.snapshot_indices[index];
+        const i64 wanted = min(max(p.snapshot_positions[index], i64(-1)), i64(task.end) + 1);
+        if (p.is_slot(given)) slot = int(given), at = int(wanted);
+      }
+#pragma unroll 1
+      for (u32 lanes = __ballot_sync(ALL_LANES, at == position); lanes; lanes &= lanes - 1)
+        due(__shfl_sync(ALL_LANES, slot, __ffs(lanes) - 1));
+      const u32 stop = __reduce_min_sync(ALL_LANES, at > position ? u32(at) : ~0u);
+      if (stop != ~0u) return min(int(stop), task.end);
+    }
+    return task.end;
+  }
+  DEVICE int after(const Params& p, const Task& task, int position) {
+    return after(p, task, position, [](int) {});
+  }
 };
 
-DEVICE Snapshot snapshot_of(const Params& p, const Task& task, int entry) {
-  const i64 index = i64(task.row) * p.snapshots + entry, slot = p.snapshot_indices[index];
-  return {p.is_slot(slot) ? p.snapshot_positions[index] : -1, slot};
-}
-
-// Chunks end at every snapshot, so that the state there passes through the registers.
-DEVICE int next_stop(const Params& p, const Task& task, int after) {
-  int stop = task.end;
-#pragma unroll 1
-  for (int entry = 0; entry < task.snapshots; ++entry) {
-    const i64 position = snapshot_of(p, task, entry).position;
-    if (position > after && position < stop) stop = int(position);
-  }
-  return stop;
-}
-
-// Points at one of a task's chunks.
+// Points at one of a task's chunks. By a whole warp.
 struct Cursor {
+  Stops stops;
   int position, stop;
 
   DEVICE Cursor(const Params& p, const Task& task, int chunk)
-      : position(task.begin), stop(next_stop(p, task, task.begin)) {
+      : position(task.begin), stop(stops.after(p, task, task.begin)) {
     skip(p, task, chunk);
   }
   // The chunk's tokens; not positive past the last chunk.
@@ -187,7 +198,7 @@ struct Cursor {
     position += chunks * CHUNK;
     while (position >= stop && stop < task.end) {
       position = stop + (position - stop) / CHUNK * CHUNK;
-      stop = next_stop(p, task, stop);
+      stop = stops.after(p, task, stop);
     }
   }
 };

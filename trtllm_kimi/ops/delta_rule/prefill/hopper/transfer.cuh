@@ -12,17 +12,20 @@ DEVICE i64 my_element(i64 pitch, int token, int head) {
 }
 
 DEVICE uint4* my_output(const Params& p, int token, int head) {
-  return static_cast<uint4*>((p.out + my_element(p.out_pitch, token, head)).data);
+  return reinterpret_cast<uint4*>(p.out.data + my_element(p.out.pitch, token, head));
+}
+
+DEVICE bool is_zero(const Task& task, int tile) {
+  return tile == QUERIES ? task.job != OUTPUTS : tile == VALUES && task.job == MAP;
 }
 
 // A tile that the job takes as zero is loaded from past the tensor's end.
 DEVICE int first_token(const Params& p, const Task& task, int tile, Cursor at) {
-  const bool is_zero = tile == QUERIES ? task.job != OUTPUTS : tile == VALUES && task.job == MAP;
-  return is_zero ? p.tokens : task.origin + at.position;
+  return is_zero(task, tile) ? p.tokens : task.origin + at.position;
 }
 
-DEVICE int first_channel(const Params& p, const Task& task, int tile) {
-  return (GATE_PER_HEAD && tile <= QUERIES ? task.head / p.group : task.head) * HEAD_SIZE;
+DEVICE int first_channel(const Params& p, int head, int tile) {
+  return (GATE_PER_HEAD && tile <= QUERIES ? head / p.group : head) * HEAD_SIZE;
 }
 
 // The copy engine leaves out fp32 gates, which would not fit their tile, and a gate a head.
@@ -37,7 +40,7 @@ DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor a
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
     tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
-             {first_channel(p, task, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
+             {first_channel(p, task.head, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
 }
 
 // Into L2, since the warp will wait for them.

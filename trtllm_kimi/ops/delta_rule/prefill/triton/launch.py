@@ -3,22 +3,47 @@
 import torch
 import triton
 
+from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
+from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import tuning
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
 from trtllm_kimi.ops.delta_rule.prefill.plan import CHUNK_SIZE
 from trtllm_kimi.ops.delta_rule.prefill.triton.pieces import cut_at_snapshots
 from trtllm_kimi.ops.delta_rule.prefill.triton.prepare import prepare_chunks
 from trtllm_kimi.ops.delta_rule.prefill.triton.recurrence import run_chunks
+from trtllm_kimi.ops.delta_rule.stages import pack_channels, with_channels
 from trtllm_kimi.ops.runtime.tiers import capability
 
 
 def run(call: PrefillCall) -> None:
-    """Launch the kernels. Their grids depend on shapes alone."""
-    rows = call.state_indices.shape[0]
-    if rows == 0:
+    """Launch the kernels, with a pass of its own for each stage. Grids depend on shapes alone."""
+    if call.state_indices.shape[0] == 0:
         call.out.zero_()
         return
-    inputs, out, pool = call.inputs, call.out, call.state_pool
+    inputs, gate, out = call.inputs, call.output_gate, call.out
+    if call.conv_weight is not None and call.conv_pool is not None:
+        convolved = causal_conv_prefill(
+            pack_channels(inputs),
+            call.conv_weight,
+            conv_pool=call.conv_pool,
+            state_indices=call.state_indices,
+            cu_seqlens=call.cu_seqlens,
+            has_initial_states=call.has_initial_states,
+            initial_state_indices=call.initial_state_indices,
+            snapshot_positions=call.snapshot_positions,
+            snapshot_indices=call.snapshot_indices,
+        )
+        inputs = with_channels(inputs, convolved)
+    if gate is not None and gate.data_ptr() == out.data_ptr():
+        out = out.new_empty(out.shape)
+    _run_recurrence(call._replace(inputs=inputs, out=out))
+    if gate is not None and call.norm_weight is not None:
+        eps, activation = call.norm_eps, call.gate_activation
+        gated_rms_norm(out, gate, call.norm_weight, eps=eps, activation=activation, out=call.out)
+
+
+def _run_recurrence(call: PrefillCall) -> None:
+    inputs, out, pool, rows = call.inputs, call.out, call.state_pool, call.state_indices.shape[0]
     q, k, v, g, beta = inputs[:5]
     tokens, heads, value_size = v.shape
     _, key_heads, key_size = q.shape

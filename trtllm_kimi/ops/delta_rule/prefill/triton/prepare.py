@@ -41,6 +41,16 @@ def _decay_over(spans: tl.tensor, log2_decay: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dithered(x: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Round to bfloat16 at a threshold of the chunk's own, spread evenly by the golden ratio.
+
+    Under a repeated key, rounding to nearest would err alike in every chunk, and add up.
+    """
+    bits = x.to(tl.int32, bitcast=True) + ((0x8000 + chunk * 40503) & 0xFFFF)
+    return (bits & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _inverse_norms(rows_ptr: tl.tensor, live: tl.tensor, K: tl.constexpr) -> tl.tensor:
     rows = tl.load(rows_ptr + tl.arange(0, K)[None, :], live, 0.0).to(tl.float32)
     return inverse_norm(tl.sum(rows * rows, 1))[:, None]
@@ -211,7 +221,7 @@ def prepare_chunks(
             g += tl.load(dt_bias_ptr + gate_channel).to(tl.float32)[None, :]
         if a_log_ptr is not None:
             g = log_decay(g, tl.exp(tl.load(a_log_ptr + head).to(tl.float32)), lower_bound, BOUNDED)
-        g = tl.where(live, tl.maximum(g * _LOG2_E, _LOWEST_LOG2_DECAY), 0.0)
+        g = tl.where(live, tl.maximum(g * _LOG2_E, _LOWEST_LOG2_DECAY, tl.PropagateNan.ALL), 0.0)
         # The state meets this factor at every chunk, so it alone is summed from float32.
         tl.store(decay_ptr + channel, tl.exp2(tl.sum(g, 0)))
         g = g.to(WORK)
@@ -221,7 +231,10 @@ def prepare_chunks(
         q_in = q * from_start
         tl.store(scratch_ptr + channel[None, :], q_in if L2_NORM else q_in / q_factor, live)
         tl.store(waiting_ptr + channel[None, :], k * from_start, live)
-        tl.store(scratch_ptr + 2 * K + channel[None, :], k * _decay_over(1 - causal, g), live)
+        k_out = k * tl.exp2(_dot(1 - causal, g))
+        if STORED.is_bf16():
+            k_out = _dithered(k_out, place)
+        tl.store(scratch_ptr + 2 * K + channel[None, :], k_out, live)
         qk, kk = _add_scores(qk, kk, q, k, g, lag, LEVELS)
 
     tl.store(scratch_ptr + 3 * K + j, qk if L2_NORM else qk / q_factor, live)

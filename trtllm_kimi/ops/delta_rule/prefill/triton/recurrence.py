@@ -20,6 +20,17 @@ def _dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor | None = None) -> tl
 
 
 @triton.jit
+def _row_units(state: tl.tensor, update: tl.tensor) -> tl.tensor:
+    """Return the power of two that brings each row's largest entry to between 64 and 128.
+
+    The state's range is float32's. In these units it, and the sums over its rows, fit float16.
+    """
+    largest = tl.maximum(tl.max(tl.abs(state), 1), tl.max(tl.abs(update), 1))
+    exponent = tl.maximum(largest, 2.0**-100).to(tl.int32, bitcast=True) & 0x7F800000
+    return exponent.to(tl.float32, bitcast=True)[:, None] / 64
+
+
+@triton.jit
 def _advance(
     state: tl.tensor,
     v: tl.tensor,
@@ -40,11 +51,18 @@ def _advance(
     solve = tl.load(square_ptr + CHUNK, live, 0.0)
     decay = tl.load(decay_ptr + tl.arange(0, K))
 
+    update = _dot(tl.trans(v), tl.trans(solve))
+    if v.dtype == tl.float16:
+        unit = _row_units(state, update)
+        state, update = state / unit, update / unit
     operand = state.to(v.dtype)
-    update = _dot(operand, tl.trans(k_in), _dot(tl.trans(v), tl.trans(solve))).to(v.dtype)
+    update = _dot(operand, tl.trans(k_in), update).to(v.dtype)
     output = _dot(operand, tl.trans(q_in))
     state = _dot(update, k_out, state * decay[None, :])
-    return state, _dot(update, tl.trans(qk), output)
+    output = _dot(update, tl.trans(qk), output)
+    if v.dtype == tl.float16:
+        state, output = state * unit, output * unit
+    return state, output
 
 
 @triton.jit

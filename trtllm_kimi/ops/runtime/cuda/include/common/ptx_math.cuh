@@ -11,6 +11,7 @@ UNARY(fast_exp2, "ex2.approx.ftz.f32")
 UNARY(fast_log2, "lg2.approx.ftz.f32")
 UNARY(fast_rcp, "rcp.approx.ftz.f32")
 UNARY(fast_rsqrt, "rsqrt.approx.ftz.f32")
+UNARY(fast_tanh, "tanh.approx.f32")
 #undef UNARY
 
 DEVICE u32 pack_bf16(float low, float high) {
@@ -22,6 +23,19 @@ DEVICE u32 pack_bf16(float low, float high) {
 DEVICE u32 pack_f16(float low, float high) {
   u32 d;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+// Overflow gives the largest finite value, and NaN stays NaN.
+DEVICE u32 pack_finite_f16(float low, float high) {
+  u32 d;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
+  return d;
+}
+
+DEVICE u32 max_f16(u32 pair, u32 other) {
+  u32 d;
+  asm("max.f16x2 %0, %1, %2;" : "=r"(d) : "r"(pair), "r"(other));
   return d;
 }
 
