@@ -5,6 +5,7 @@ For `tests.cross_compile`: the tensors hold nothing, and the results are not rea
 
 import torch
 
+from trtllm_kimi.ops import attention_residual
 from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
 from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
@@ -89,3 +90,5 @@ if __name__ == "__main__":
     mla_ops(FP8, decode_heads=(12, 96))
     mla_ops(torch.bfloat16, decode_heads=(12,))
     quantize_rows(bf16(ROWS, 7168))
+    row = bf16(7168)
+    attention_residual(bf16(ROWS, 7168), bf16(8, ROWS, 7168), row, row, output_norm_weight=row)

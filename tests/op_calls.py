@@ -4,6 +4,7 @@ import torch
 
 from trtllm_kimi.ops import (
     DraftRecords,
+    attention_residual,
     kda_commit,
     kda_decode,
     kda_prefill,
@@ -77,6 +78,11 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
         },
         reset_recurrent_state_rows: slots | {
             "recurrent_states": states, "conv_states": windows, "has_initial_states": resumed,
+        },
+        attention_residual: {
+            "hidden": normal(3, 32), "blocks": normal(2, 3, 32), "proj_weight": fp32(32),
+            "norm_weight": fp32(32), "eps": 1e-5, "output_norm_weight": fp32(32),
+            "output_norm_eps": 1e-5, "out": normal(3, 32),
         },
         quantize_rows: {"x": normal(3, 32)},
         fp8_linear: {

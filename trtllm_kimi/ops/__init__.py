@@ -1,5 +1,6 @@
 """Attention ops: functions on tensors and indices."""
 
+from trtllm_kimi.ops.attention_residual import attention_residual
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
 from trtllm_kimi.ops.mla_decode import mla_decode
@@ -7,6 +8,7 @@ from trtllm_kimi.ops.mla_decode import mla_decode
 __all__ = [
     "DraftRecords",
     "KdaPrefillPlan",
+    "attention_residual",
     "kda_commit",
     "kda_decode",
     "kda_prefill",
