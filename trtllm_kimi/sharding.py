@@ -51,3 +51,13 @@ def load_shard(
     check_weight(name, tensor, shape)
     with torch.no_grad():
         target.copy_(tensor if axis is None else tensor.chunk(tp_size, axis)[tp_rank])
+
+
+def load_sections(
+    name: str, targets: Sequence[torch.Tensor], tensor: torch.Tensor, tp_size: int, tp_rank: int
+) -> None:
+    """Load a tensor whose rows are those of each of `targets` in turn, for all ranks."""
+    sizes = [len(target) * tp_size for target in targets]
+    check_weight(name, tensor, (sum(sizes), *targets[0].shape[1:]))
+    for target, section in zip(targets, tensor.split(sizes), strict=True):
+        load_shard(name, target, section, 0, tp_size, tp_rank)

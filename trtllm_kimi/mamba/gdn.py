@@ -1,4 +1,4 @@
-"""Gated DeltaNet, as in Qwen3-Next."""
+"""Gated DeltaNet, as in Qwen3-Next and Qwen3.5."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from trtllm_kimi.mamba.cache import StateShape
 from trtllm_kimi.mamba.mixer import PITCH_MULTIPLE, DeltaRuleMixer, Projected, zero_parameter
-from trtllm_kimi.sharding import check_weight, load_shard, local_count
+from trtllm_kimi.sharding import check_weight, load_sections, load_shard, local_count
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class GdnMixer(DeltaRuleMixer):
 
     Its one input GEMM has the rows q, k, v, output gate, beta, decay and padding.
     """
+
+    other_weight_names = tuple(f"in_proj_{part}.weight" for part in ("qkv", "z", "b", "a"))
 
     def __init__(
         self,
@@ -79,24 +81,25 @@ class GdnMixer(DeltaRuleMixer):
     def _load(self, name: str, tensor: torch.Tensor) -> None:
         qkv, output_gate, beta, decay, _ = self.in_weight.split(self._rows)
         sections = self.state_shape.conv_sections
+        by_rows = {
+            "in_proj_qkv.weight": qkv.split(sections),
+            "in_proj_z.weight": [output_gate],
+            "in_proj_b.weight": [beta],
+            "in_proj_a.weight": [decay],
+            "conv1d.weight": self.conv_weight.unsqueeze(1).split(sections),
+            "A_log": [self.A_log],
+            "dt_bias": [self.dt_bias],
+        }
         if name == "in_proj_qkvz.weight":
             self._load_by_key_head(name, [*qkv.split(sections), output_gate], tensor)
         elif name == "in_proj_ba.weight":
             self._load_by_key_head(name, [beta, decay], tensor)
-        elif name == "conv1d.weight":
-            sizes = [size * self._rank[0] for size in sections]
-            check_weight(name, tensor, (sum(sizes), 1, self.config.conv_width))
-            targets = self.conv_weight.unsqueeze(1).split(sections)
-            for target, section in zip(targets, tensor.split(sizes), strict=True):
-                load_shard(name, target, section, 0, *self._rank)
         elif name == "norm.weight":
             load_shard(name, self.norm_weight, tensor)
         elif name == "out_proj.weight":
             load_shard(name, self.out_weight, tensor, 1, *self._rank)
         else:
-            load_shard(
-                name, self.A_log if name == "A_log" else self.dt_bias, tensor, 0, *self._rank
-            )
+            load_sections(name, by_rows[name], tensor, *self._rank)
 
     def _load_by_key_head(
         self, name: str, targets: list[torch.Tensor], tensor: torch.Tensor

@@ -7,7 +7,7 @@ import torch
 from trtllm_kimi.mamba.cache import StateShape
 from trtllm_kimi.mamba.mixer import DeltaRuleMixer, Projected
 from trtllm_kimi.mamba.projections import KdaProjections, ProjectionConfig
-from trtllm_kimi.sharding import check_unquantized, load_shard, local_count
+from trtllm_kimi.sharding import check_unquantized, load_sections, load_shard, local_count
 
 _CONVOLUTIONS = ("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight")
 
@@ -32,6 +32,14 @@ class KdaConfig:
 
 class KdaMixer(DeltaRuleMixer):
     """One tensor-parallel rank of a KDA layer."""
+
+    other_weight_names = (  # As transformers' module names them.
+        "conv1d.weight",
+        *(
+            f"forget_gate.{name}"
+            for name in ("f_a_proj.weight", "f_b_proj.weight", "A_log", "dt_bias")
+        ),
+    )
 
     def __init__(
         self,
@@ -76,7 +84,10 @@ class KdaMixer(DeltaRuleMixer):
         return [*projections, *_CONVOLUTIONS, "A_log", "dt_bias", "o_norm.weight", "o_proj.weight"]
 
     def _load(self, name: str, tensor: torch.Tensor) -> None:
-        if name in _CONVOLUTIONS:
+        name = name.removeprefix("forget_gate.")
+        if name == "conv1d.weight":
+            load_sections(name, self.conv_weight.unsqueeze(1).chunk(3), tensor, *self._rank)
+        elif name in _CONVOLUTIONS:
             section = self.conv_weight.chunk(3)[_CONVOLUTIONS.index(name)]
             load_shard(name, section.unsqueeze(1), tensor, 0, *self._rank)
         elif name == "A_log":

@@ -38,6 +38,9 @@ def zero_parameter(
 class DeltaRuleMixer(nn.Module, abc.ABC):
     """Convolution, gated delta rule, gated norm and output projection, on one rank's heads."""
 
+    # What other checkpoints hold in place of some of `weight_names()`.
+    other_weight_names: tuple[str, ...] = ()
+
     def __init__(
         self,
         layer_idx: int,
@@ -75,7 +78,7 @@ class DeltaRuleMixer(nn.Module, abc.ABC):
 
     def load_weight(self, name: str, tensor: torch.Tensor) -> None:
         """Check a whole checkpoint tensor and copy this rank's share into place."""
-        if name not in self.weight_names():
+        if name not in self.weight_names() and name not in self.other_weight_names:
             raise ValueError(f"{name} is not among the layer's tensors, {self.weight_names()}")
         with torch.no_grad():
             self._load(name, tensor)

@@ -51,8 +51,31 @@ def test_ranks_sum_to_the_whole_layer(oracle):
     assert relative_error(total, expected[:9]) < 1e-5
 
 
+def test_qwen3_5s_flat_projections_on_two_ranks(monkeypatch):
+    qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    for name in ("torch_chunk_gated_delta_rule", "causal_conv1d_fn"):
+        monkeypatch.setattr(qwen, name, inspect.unwrap(getattr(qwen, name)))
+    torch.manual_seed(0)
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    module = qwen.Qwen3_5GatedDeltaNet(qwen.Qwen3_5TextConfig(hidden_size=96, **heads), 0)
+    module.requires_grad_(False).dt_bias.uniform_(-7, -2)
+    x, total = torch.randn(9, 96), 0
+    for rank in range(2):
+        mixer = GdnMixer(CONFIG, 0, tp_size=2, tp_rank=rank, dtype=torch.float32)
+        for name, tensor in module.state_dict().items():
+            mixer.load_weight(name, tensor)
+        total += Served(mixer).run(x, [7])
+    assert relative_error(total, module(x[None])[0]) < 1e-5
+
+
 def test_bad_weights_and_settings():
-    for name in "in_proj_qkvz.weight", "in_proj_ba.weight", "conv1d.weight", "dt_bias":
+    for name in (
+        "in_proj_qkvz.weight",
+        "in_proj_qkv.weight",
+        "in_proj_ba.weight",
+        "conv1d.weight",
+        "dt_bias",
+    ):
         with pytest.raises(ValueError, match=f"{name} must have shape"):
             GdnMixer(CONFIG, 0).load_weight(name, torch.zeros(3, 96))
     with pytest.raises(ValueError, match="must divide num_value_heads"):

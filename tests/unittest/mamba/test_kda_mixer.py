@@ -228,3 +228,15 @@ def test_a_decode_graph_follows_the_metadata():
     hidden.copy_(served.prepare([], [(3, 3, x[0, 3:]), (2, 3, x[1, 3:])]))
     graph.replay()
     assert relative_error(out, torch.cat([_exact(x[0])[3:], _exact(x[1])[3:]])) < 2e-2
+
+
+def test_the_names_of_transformers_module_load_alike():
+    config = dataclasses.replace(SMALL, num_heads=2)
+    weights = _random_weights(config)
+    expected = loaded(KdaMixer(config, 0, tp_size=2, tp_rank=1), weights)
+    weights["conv1d.weight"] = torch.cat([weights.pop(f"{x}_conv1d.weight") for x in "qkv"])
+    mixer = KdaMixer(config, 0, tp_size=2, tp_rank=1)
+    for name, tensor in weights.items():
+        prefix = "forget_gate." if name.startswith(("f_", "A_log", "dt_bias")) else ""
+        mixer.load_weight(prefix + name, tensor)
+    assert all(map(torch.equal, mixer.parameters(), expected.parameters()))
