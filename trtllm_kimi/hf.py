@@ -18,7 +18,6 @@ from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.delta_rule.step import kda_decode
 from trtllm_kimi.ops.mla.decode import mla_decode
-from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.checks import FLOAT_DTYPES
 
 __all__ = ["disable", "enable"]
@@ -72,9 +71,13 @@ def _attention_layers(model: nn.Module) -> list[tuple[Any, type["_Forward"]]]:
     ours = {stock.KimiLinearDeltaAttention: _KdaForward, stock.KimiLinearAttention: _MlaForward}
     layers = [(layer, ours[type(layer)]) for layer in model.modules() if type(layer) in ours]
     if not layers:
+        model_type = getattr(getattr(model, "config", None), "model_type", None)
+        if model_type == "kimi_linear" and not type(model).__module__.startswith("transformers."):
+            advice = "load the model without trust_remote_code"
+        else:
+            advice = f"only Kimi Linear is supported, and its model_type is {model_type!r}"
         raise ValueError(
-            f"{type(model).__name__} has none of transformers' Kimi Linear attention layers; "
-            "load the model without trust_remote_code"
+            f"{type(model).__name__} has none of transformers' Kimi Linear layers; {advice}"
         )
     return layers
 
@@ -253,12 +256,14 @@ class _MlaForward(_Forward):
 
     def _run(self, hidden_states: torch.Tensor, cache: Any, mask: torch.Tensor | None) -> Any:
         layer, x = self.layer, hidden_states[:, 0]
-        latent, shared = layer.kv_a_proj_with_mqa(x)[:, None, None].split(LATENT_DIM, dim=-1)
+        widths = [layer.kv_lora_rank, layer.qk_rope_head_dim]
+        latent, shared = layer.kv_a_proj_with_mqa(x)[:, None, None].split(widths, dim=-1)
         latent, shared = cache.update(layer.kv_a_layernorm(latent), shared, layer.layer_idx)
-        up = layer.kv_b_proj.weight.view(layer.num_heads, -1, LATENT_DIM)
+        up = layer.kv_b_proj.weight.view(layer.num_heads, -1, layer.kv_lora_rank)
         key_up, value_up = up.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
         q = self._absorbed_query(x, key_up)
-        out = mla_decode(q, *_paged(latent, shared, mask, q.dtype), bmm1_scale=layer.scaling)
+        pages = _paged(latent, shared, mask, q.dtype)
+        out = mla_decode(q, *pages, bmm1_scale=layer.scaling, value_width=layer.kv_lora_rank)
         values = torch.bmm(out.transpose(0, 1), value_up.mT).transpose(0, 1)
         return layer.o_proj(values.reshape(len(x), 1, -1)), None
 
@@ -276,8 +281,6 @@ class _MlaForward(_Forward):
             return "kv_b_proj is quantized, sharded or adapted"
         if up.weight.dtype not in FLOAT_DTYPES:
             return f"its weights are {up.weight.dtype}"
-        if (layer.kv_lora_rank, layer.qk_rope_head_dim) != (LATENT_DIM, ROPE_DIM):
-            return f"its cache rows are not {LATENT_DIM} + {ROPE_DIM} wide"
         return _hook_refusal(layer, "kv_b_proj")
 
     def _absorbed_query(self, x: torch.Tensor, key_up: torch.Tensor) -> torch.Tensor:
@@ -286,7 +289,7 @@ class _MlaForward(_Forward):
             q = layer.q_proj(x)
         else:
             q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(x)))
-        own, shared = q.view(len(x), layer.num_heads, -1).split([key_up.shape[1], ROPE_DIM], dim=-1)
+        own, shared = q.view(len(x), layer.num_heads, -1).tensor_split([key_up.shape[1]], dim=-1)
         return torch.cat([torch.bmm(own.transpose(0, 1), key_up).transpose(0, 1), shared], dim=-1)
 
 
@@ -303,16 +306,16 @@ def _paged(
 
     The pages take the query's `dtype`, which under autocast is narrower than the cache's.
     """
-    batch, _, length, _ = latent.shape
-    pages = -(-length // _PAGE)
-    rows = latent.new_empty(batch, pages * _PAGE, ROW_DIM, dtype=dtype)
-    rows[:, :length, :LATENT_DIM], rows[:, :length, LATENT_DIM:] = latent[:, 0], shared[:, 0]
+    batch, _, length, rank = latent.shape
+    pages, width = -(-length // _PAGE), rank + shared.shape[3]
+    rows = latent.new_empty(batch, pages * _PAGE, width, dtype=dtype)
+    rows[:, :length, :rank], rows[:, :length, rank:] = latent[:, 0], shared[:, 0]
     if mask is None:
         lengths = torch.full((batch,), length, dtype=torch.int32, device=rows.device)
     else:  # Order does not matter to attention, so move the visible rows to the front.
         visible = mask[:, 0, -1, :length].expand(batch, -1)
         order = visible.argsort(dim=1, descending=True, stable=True)
-        rows[:, :length] = rows.gather(1, order[..., None].expand(-1, -1, ROW_DIM))
+        rows[:, :length] = rows.gather(1, order[..., None].expand(-1, -1, width))
         lengths = visible.sum(1, dtype=torch.int32)
     table = torch.arange(batch * pages, dtype=torch.int32, device=rows.device).view(batch, pages)
-    return rows.view(-1, _PAGE, ROW_DIM), table, lengths
+    return rows.view(-1, _PAGE, width), table, lengths

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import types
 
 import pytest
 import torch
@@ -41,6 +42,12 @@ def small_model(**overrides):
     )  # fmt: skip
     torch.manual_seed(0)
     return stock.KimiLinearForCausalLM(config).eval()
+
+
+def remote_model(model_type):
+    model = torch.nn.Linear(2, 2)
+    model.config = types.SimpleNamespace(model_type=model_type)
+    return model
 
 
 @torch.no_grad()
@@ -223,7 +230,9 @@ def test_a_layer_with_a_parameter_that_we_do_not_know_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("make_model", "message"),
     [
-        (lambda: torch.nn.Linear(2, 2), "none of transformers' Kimi Linear"),
+        (lambda: torch.nn.Linear(2, 2), "only Kimi Linear is supported.* is None$"),
+        (lambda: remote_model("qwen3_next"), "only Kimi Linear .* is 'qwen3_next'$"),
+        (lambda: remote_model("kimi_linear"), "without trust_remote_code"),
         (lambda: small_model().to("meta"), "offloaded"),
         (lambda: small_model(hidden_act="gelu"), "SiLU"),
     ],

@@ -1,10 +1,11 @@
 """The loop: schedule, run, sample, commit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from trtllm_kimi.executor.request import Request, keep_logits
+from trtllm_kimi.executor.graphs import wait_for_device
+from trtllm_kimi.executor.request import Request
 from trtllm_kimi.executor.resources import ResourceManager
 from trtllm_kimi.executor.runner import ModelRunner
 from trtllm_kimi.executor.sampler import NO_TOKEN, sample
@@ -25,7 +26,10 @@ class Engine:
         self.stats = RunStats()
         self._reset()
 
-    def run(self, requests: Sequence[Request]) -> None:
+    def run(
+        self, requests: Sequence[Request], on_finished: Callable[[int], object] | None = None
+    ) -> None:
+        """Serve `requests`. After each step, `on_finished` gets the number that it finished."""
         if self._is_interrupted:  # A second Ctrl-C cut the last reset short.
             self._reset()
         self.stats = RunStats()
@@ -34,7 +38,9 @@ class Engine:
             scheduler = Scheduler(self.args, self.resources, requests, self.stats)
             while scheduler.waiting or scheduler.running:
                 self._run_step(*scheduler.schedule())
-                scheduler.finish_step()
+                finished = scheduler.finish_step()
+                if on_finished is not None:
+                    on_finished(finished)
             self._is_interrupted = False
         except BaseException:
             # Ctrl-C can land between any two lines of the bookkeeping, so none of it is trusted.
@@ -44,7 +50,7 @@ class Engine:
     def _reset(self) -> None:
         """Free every slot and page. Their contents may stay: a new request reads none of them."""
         if self.args.device.type == "cuda":  # A layer cut short may not have joined its streams.
-            torch.cuda.synchronize(self.args.device)
+            wait_for_device(self.args.device)
         slots, pages = self.runner.recurrent_cache, self.runner.latent_cache
         self.resources = ResourceManager(self.args, slots, pages)
         self._is_interrupted = False
@@ -57,10 +63,10 @@ class Engine:
         self.stats.steps[path] += 1
 
         for request, row in contexts:
-            request.num_cached += len(row.token_ids)
-            if request.params.return_context_logits:
-                request.context_logits.append(keep_logits(logits[: len(row.token_ids)]))
+            if request.params.needs_context_logits:
+                request.take_context_logits(logits[: len(row.token_ids)])
                 logits = logits[len(row.token_ids) :]
+            request.num_cached += len(row.token_ids)
 
         starting = [request for request, _ in contexts if not request.is_context]
         if starting or generations:
@@ -105,7 +111,7 @@ def _context_logit_rows(contexts: list[tuple[Request, Row]]) -> tuple[list[int],
     last_rows, end = [], 0
     for request, row in contexts:
         start, end = end, end + len(row.token_ids)
-        if request.params.return_context_logits:
+        if request.params.needs_context_logits:
             returned += range(start, end)
         if row.num_cached + len(row.token_ids) == request.prompt_len:
             last_rows.append(end - 1)

@@ -2,17 +2,27 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from tqdm import tqdm
 
+from trtllm_kimi.executor import foreign_options
 from trtllm_kimi.executor.engine import Engine
 from trtllm_kimi.executor.memory import allocate_caches, size_caches
-from trtllm_kimi.executor.prompts import Prompt, list_params, list_prompts, make_requests
+from trtllm_kimi.executor.prompts import (
+    Prompt,
+    list_params,
+    list_prompts,
+    make_requests,
+    prompt_text,
+    wants_text,
+)
 from trtllm_kimi.executor.request import Request, RequestOutput
 from trtllm_kimi.executor.runner import ModelRunner
 from trtllm_kimi.executor.settings import LlmArgs, SamplingParams
@@ -34,7 +44,8 @@ class LLM:
         model: A Hugging Face folder with `config.json` and safetensors.
         **settings: The fields of `LlmArgs`: `device`, `dtype`, `max_batch_size`,
             `max_num_tokens`, `max_seq_len`, `kv_cache_config`, `cuda_graph_config`,
-            `speculative_config`, `kda_projection_config` and `trust_remote_code`.
+            `speculative_config`, `kda_projection_config` and `trust_remote_code`. TensorRT-LLM's
+            other options pass if they ask for what happens anyway.
 
     Attributes:
         args: The settings, checked and with their defaults.
@@ -50,11 +61,16 @@ class LLM:
         self._model_dir = Path(os.path.expanduser(model))
         self._config = read_config(self._model_dir)
         self._lock = threading.Lock()
+        self._request_ids = itertools.count()
 
         build = functools.partial(KimiForCausalLM, self._config)
         projection, meta = args.kda_projection_config, torch.device("meta")
+        try:
+            checkpoint = Checkpoint(self._model_dir, self._config)
+        except FileNotFoundError:  # That it cannot fit is worth knowing before a download.
+            size_caches(args, build(projection, meta, args.torch_dtype))
+            raise
         sizes = size_caches(args, build(projection, meta, args.torch_dtype))
-        checkpoint = Checkpoint(self._model_dir)
         # All projections read the same tensors. The others also compute as they load, and
         # arithmetic on the meta device costs seconds of imports.
         checkpoint.check(build(ProjectionConfig(), meta, args.torch_dtype).weight_loaders())
@@ -80,6 +96,8 @@ class LLM:
         self,
         inputs: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = False,
+        **options: Any,
     ) -> Any:
         """Complete one prompt or many, batched continuously.
 
@@ -87,8 +105,11 @@ class LLM:
         before, with an empty prefix cache. Calls from several threads take turns.
 
         Args:
-            inputs: Text or token ids, or a list of those.
+            inputs: Text, token ids, or a dictionary with one of `prompt`, `prompt_token_ids` and
+                `messages`; or a list of those.
             sampling_params: One for all the prompts, or one for each.
+            use_tqdm: Count the finished requests on standard error.
+            **options: TensorRT-LLM's other keywords, which must be None.
 
         Returns:
             A `RequestOutput` for one prompt, or a list of them in the order of `inputs`.
@@ -98,6 +119,7 @@ class LLM:
             FloatingPointError: The model gave logits that are not finite.
         """
         engine = self._engine
+        foreign_options.keep_ours(options, (), foreign_options.GENERATE)
         prompts, is_single = list_prompts(inputs)
         requests = make_requests(
             prompts,
@@ -107,10 +129,18 @@ class LLM:
             lambda: self.tokenizer,
             engine.resources.check_fits,
         )
-        with self._lock, self._on_device():
-            engine.run(requests)
+        progress = tqdm(total=len(requests), unit=" requests", disable=not use_tqdm)
+        with progress, self._lock, self._on_device():
+            engine.run(requests, progress.update)
         results = [self._result(*pair) for pair in zip(prompts, requests, strict=True)]
         return results[0] if is_single else results
+
+    def generate_async(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Tell a script written for TensorRT-LLM where to turn."""
+        raise NotImplementedError(
+            "generate_async and streaming are not supported: pass the prompts to generate, "
+            "or serve the model with vLLM or TensorRT-LLM"
+        )
 
     def shutdown(self) -> None:
         """Let go of the weights, the caches and the graphs."""
@@ -143,7 +173,10 @@ class LLM:
 
     def _result(self, prompt: Any, request: Request) -> RequestOutput:
         result = request.result()
-        if isinstance(prompt, str):
-            result.prompt, completion = prompt, result.outputs[0]
+        result.prompt, result.request_id = prompt_text(prompt), next(self._request_ids)
+        completion = result.outputs[0]
+        if request.text is not None:
+            completion.text = request.text
+        elif wants_text(prompt, request.params):
             completion.text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
         return result

@@ -39,7 +39,7 @@ def size_caches(args: LlmArgs, meta_model: KimiForCausalLM) -> CacheSizes:
     config, cache = meta_model.config, args.kv_cache_config
     page_size = cache.tokens_per_block
     page_bytes = len(config.mla_layers) * PagedLatentCache.bytes_per_page(
-        page_size, _page_dtype(args)
+        page_size, _page_dtype(args), config.latent_row_width
     )
     slot_bytes = len(config.kda_layers) * _state_shape(config).bytes_per_slot(**_state_format(args))
     slots = args.max_running + _count_snapshots(args, slot_bytes)
@@ -78,6 +78,7 @@ def allocate_caches(
         sizes.pages,
         tokens_per_block=args.kv_cache_config.tokens_per_block,
         dtype=_page_dtype(args),
+        row_width=config.latent_row_width,
         device=args.device,
     )
     recurrent_cache = RecurrentStateCache(
@@ -127,6 +128,7 @@ def _widest_row(config: ModelConfig) -> int:
         residuals * config.hidden_size,
         kda.num_heads * kda.head_dim * 3,
         config.num_attention_heads * (config.qk_nope_head_dim + config.v_head_dim),
+        config.latent_row_width,
         config.intermediate_size,
         config.num_shared_experts * config.moe_intermediate_size,
         config.num_experts_per_token * config.expert_hidden_size,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from trtllm_kimi.attention_backend.cache import PagedLatentCache
+from trtllm_kimi.executor.chains import Chains
 
 
 class SharedPages:
@@ -14,15 +15,18 @@ class SharedPages:
     def __init__(self, cache: PagedLatentCache) -> None:
         self.cache = cache
         self.request_counts = np.zeros(cache.capacity, dtype=np.int32)
-        self.prefix_counts = np.zeros(cache.capacity, dtype=np.int32)
+        self.cached = Chains()
 
     def can_assure(self, count: int, beside: np.ndarray) -> bool:
         """Tell whether `count` pages are free or evictable while the pages `beside` are kept."""
         held = np.count_nonzero(self.request_counts) + np.sum(self.request_counts[beside] == 0)
         return bool(held + count <= self.cache.capacity)
 
-    def release(self, pages: np.ndarray, counts: np.ndarray) -> None:
-        """Drop one hold on each of `pages` from `request_counts` or `prefix_counts`."""
-        counts[pages] -= 1
-        unheld = self.request_counts[pages] + self.prefix_counts[pages] == 0
-        self.cache.free(pages[unheld].tolist())
+    def release_request(self, pages: np.ndarray) -> None:
+        self.request_counts[pages] -= 1
+        unheld = pages[self.request_counts[pages] == 0].tolist()
+        self.cache.free(page for page in unheld if page not in self.cached)
+
+    def release_prefix(self, last_page: int) -> None:
+        uncached = self.cached.drop(last_page)
+        self.cache.free(page for page in reversed(uncached) if self.request_counts[page] == 0)

@@ -2,23 +2,41 @@
 
 import numbers
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from trtllm_kimi.executor import foreign_options
 from trtllm_kimi.executor.request import Request
 from trtllm_kimi.executor.settings import SamplingParams
+from trtllm_kimi.executor.stop_strings import StopStrings
+from trtllm_kimi.executor.tokenizer import encode_chat, encode_text
 from trtllm_kimi.model.config import ModelConfig
 
-Prompt = str | Sequence[int] | np.ndarray | torch.Tensor
+Prompt = str | Sequence[int] | np.ndarray | torch.Tensor | Mapping[str, Any]
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+
+
+class PromptError(ValueError):
+    """A refusal of one prompt. A caller that knows where it came from can name it better."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index, self.reason = index, reason
+
+    def __str__(self) -> str:
+        return f"prompt {self.index}: {self.reason}"
 
 
 def list_prompts(inputs: Any) -> tuple[list[Any], bool]:
     """Return the prompts, and whether `inputs` was a single one."""
     is_empty_array = isinstance(inputs, np.ndarray | torch.Tensor) and inputs.shape == (0,)
-    if is_empty_array or isinstance(inputs, str | range):  # Only an empty list is an empty batch.
+    if is_empty_array or isinstance(
+        inputs, str | range | Mapping
+    ):  # Only an empty list is an empty batch.
         return [inputs], True
     inputs = _as_list(inputs)
     if not isinstance(inputs, list | tuple):
@@ -47,19 +65,32 @@ def make_requests(
     check_fits: Callable[[Request], None] | None = None,
 ) -> list[Request]:
     """Return a request for each prompt, or raise for the first bad one. This needs no weights."""
-    tokenizer: Any = get_tokenizer() if any(isinstance(p, str) for p in prompts) else None
+    tokenizer: Any = get_tokenizer() if any(map(wants_text, prompts, params)) else None
     requests = []
     for index, (prompt, sampling) in enumerate(zip(prompts, params, strict=True)):
         try:
-            token_ids = _encode(prompt, tokenizer) if isinstance(prompt, str) else prompt
-            token_ids = _check_token_ids(token_ids, config.vocab_size, max_seq_len)
+            token_ids = _check_token_ids(_encode(prompt, tokenizer), config.vocab_size, max_seq_len)
             _check_in_vocabulary("stop id", sampling.stop_token_ids or [0], config.vocab_size)
-            requests.append(Request(token_ids, sampling, max_seq_len, config.eos_token_id))
+            _check_in_vocabulary("end id", [max(sampling.end_id or 0, 0)], config.vocab_size)
+            stops = StopStrings(sampling.stop, tokenizer) if sampling.stop else None
+            requests.append(Request(token_ids, sampling, max_seq_len, config.end_ids, stops))
             if check_fits is not None:
                 check_fits(requests[-1])
         except ValueError as error:
-            raise ValueError(f"prompt {index}: {error}") from None
+            raise PromptError(index, str(error)) from None
     return requests
+
+
+def prompt_text(prompt: Any) -> str | None:
+    """Return the text of a prompt that is text."""
+    text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+    return text if isinstance(text, str) else None
+
+
+def wants_text(prompt: Any, params: SamplingParams) -> bool:
+    """Tell whether the request deals in text, and so needs the tokenizer."""
+    is_chat = isinstance(prompt, Mapping) and prompt.get("messages") is not None
+    return is_chat or prompt_text(prompt) is not None or bool(params.stop)
 
 
 def _check_params(params: Any) -> SamplingParams:
@@ -68,12 +99,18 @@ def _check_params(params: Any) -> SamplingParams:
     return params.model_validate(params)
 
 
-def _encode(text: str, tokenizer: Any) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates.
-        raise ValueError(f"it is not valid Unicode text at character {error.start}") from None
-    return tokenizer.encode(text)
+def _encode(prompt: Any, tokenizer: Any) -> Any:
+    if isinstance(prompt, Mapping):
+        fields = foreign_options.keep_ours(prompt, _PROMPT_KEYS, foreign_options.PROMPT)
+        keys = [key for key, value in fields.items() if value is not None]
+        if len(keys) != 1:
+            raise ValueError(f"it must have just one of {', '.join(_PROMPT_KEYS)}; it has {keys}")
+        prompt = fields[keys[0]]
+        if keys == ["messages"]:
+            return encode_chat(tokenizer, prompt)
+        if keys == ["prompt_token_ids"] and isinstance(prompt, str):
+            raise ValueError(f"prompt_token_ids must be a list, got {reprlib.repr(prompt)}")
+    return encode_text(tokenizer, prompt) if isinstance(prompt, str) else prompt
 
 
 def _check_token_ids(prompt: Any, vocab_size: int, max_seq_len: int) -> Sequence[int]:

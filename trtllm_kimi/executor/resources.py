@@ -38,6 +38,7 @@ class ResourceManager:
         self._max_draft_len = args.max_draft_len
         self._config = args.kv_cache_config
         self._reuse: dict[Request, _Reuse] = {}
+        self._refused: tuple[Request, int] | None = None
 
     def check_fits(self, request: Request) -> None:
         """Refuse a request that would wait for ever."""
@@ -52,15 +53,19 @@ class ResourceManager:
 
     def admit(self, request: Request) -> bool:
         """Reserve all that `request` needs, if possible. Its first row must join this step."""
+        attempt = (request, self.prefix_cache.num_published)
+        if attempt == self._refused:  # Only a release or a new snapshot can change the answer.
+            return False
         if request not in self._reuse:
             # The last prompt token is always run, for its logits.
             reusable = request.tokens[: -1 if self._config.enable_block_reuse else 0]
             self._reuse[request] = _Reuse(page_keys(reusable, self._config.tokens_per_block))
         reuse = self._reuse[request]
-        hit = None if request.params.return_context_logits else self.prefix_cache.find(reuse.keys)
+        hit = None if request.params.needs_context_logits else self.prefix_cache.find(reuse.keys)
         shared = hit.pages if hit else np.empty(0, dtype=np.int32)
         count = self._pages_needed(request) - len(shared)
         if not self.pages.can_assure(count, beside=shared):
+            self._refused = attempt
             return False
 
         reuse.branch_page = self.prefix_cache.count_known_pages(reuse.keys)
@@ -84,7 +89,7 @@ class ResourceManager:
             row.source_slot = reuse.source_slot
         page_size = self._config.tokens_per_block
         for count in self._snapshot_pages(reuse, start, start + len(row.token_ids)):
-            slot = self.prefix_cache.add(reuse.keys[:count], request.pages[:count])
+            slot = self.prefix_cache.add(reuse.keys, request.pages, count)
             if slot is not None:
                 row.snapshots.append((count * page_size - start, slot))
         return row
@@ -92,7 +97,8 @@ class ResourceManager:
     def release(self, request: Request) -> None:
         del self._reuse[request]
         self.slots.free([request.slot])
-        self.pages.release(request.pages, self.pages.request_counts)
+        self.pages.release_request(request.pages)
+        self._refused = None
 
     def _snapshot_pages(self, reuse: _Reuse, start: int, end: int) -> list[int]:
         """Return the page counts in tokens (start, end] worth a snapshot, the most valuable first.

@@ -21,6 +21,19 @@ def sample(logits: torch.Tensor, owners: Sequence[tuple[Request, int]]) -> list[
         logits: `[rows, vocab]`.
         owners: Each row's request, and how many drafts precede the row.
     """
+    banned = [(row, i) for row, (r, ahead) in enumerate(owners) for i in r.banned_ids(ahead)]
+    if not banned:
+        return _choose(logits, owners).tolist()
+    # In place and then undone: the logits may be returned, and a copy would add to the peak.
+    places = tuple(torch.tensor(banned, device=logits.device).T)
+    saved = logits[places]
+    logits[places] = saved - torch.inf  # Not a plain fill, which would hide a NaN.
+    tokens = _choose(logits, owners)
+    logits[places] = saved
+    return tokens.tolist()
+
+
+def _choose(logits: torch.Tensor, owners: Sequence[tuple[Request, int]]) -> torch.Tensor:
     vocab = logits.shape[1]
     largest, tokens = logits.max(1)
     draws = [
@@ -34,7 +47,7 @@ def sample(logits: torch.Tensor, owners: Sequence[tuple[Request, int]]) -> list[
         rows, *settings = torch.tensor(part, dtype=torch.float64, device=logits.device).T
         rows = rows.long()
         tokens[rows] = draw(logits[rows], *(setting[:, None] for setting in settings))
-    return tokens.masked_fill_(largest.mul_(0).isnan(), NO_TOKEN).tolist()  # 0 * inf is NaN too.
+    return tokens.masked_fill_(largest.mul_(0).isnan(), NO_TOKEN)  # 0 * inf is NaN too.
 
 
 def draw(

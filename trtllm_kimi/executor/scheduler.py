@@ -44,12 +44,14 @@ class Scheduler:
             budget -= len(contexts[-1].token_ids)
         return Step(contexts, generations), prefilling + generating
 
-    def finish_step(self) -> None:
-        """Publish the step's snapshots, and release the requests that it finished."""
+    def finish_step(self) -> int:
+        """Publish the step's snapshots, release the requests that it finished, and count those."""
         self._stats.evicted_snapshots += self._resources.prefix_cache.finish_step()
-        for request in [request for request in self.running if request.is_finished]:
+        finished = [request for request in self.running if request.is_finished]
+        for request in finished:
             self._resources.release(request)
             self.running.remove(request)
+        return len(finished)
 
     def _admit_next(self) -> Request | None:
         if not self.waiting or len(self.running) == self._args.max_running:

@@ -1,7 +1,8 @@
-"""What users configure, under TensorRT-LLM's names. Unknown fields are refused."""
+"""What users configure, under TensorRT-LLM's names. Its other options are refused by name."""
 
+import numbers
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import torch
 from pydantic import (
@@ -13,10 +14,12 @@ from pydantic import (
     model_validator,
 )
 
+from trtllm_kimi.executor import foreign_options
 from trtllm_kimi.mamba import ProjectionConfig
 from trtllm_kimi.model.fields import CheckedFields
 
 _MOST_TOKENS = 2**30  # Lengths and cache rows are int32 on the device, with room to add to them.
+_SNAPSHOT_INTERVAL = 1024
 _LOGIT_SLICE = 256  # Enough rows to pay for reading the head's weights.
 
 
@@ -26,10 +29,27 @@ def _default_device() -> torch.device:
 
 class _Settings(CheckedFields):
     model_config = ConfigDict(extra="forbid")
+    foreign: ClassVar[foreign_options.Options]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_our_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # In TensorRT-LLM, None asks for the default. Fields whose type has None keep it.
+        return {
+            name: value
+            for name, value in foreign_options.keep_ours(
+                given, cls.model_fields, cls.foreign
+            ).items()
+            if value is not None or type(None) in get_args(cls.model_fields[name].annotation)
+        }
 
 
 class SamplingParams(_Settings):
     """How one request chooses its tokens and when it stops."""
+
+    foreign = foreign_options.SAMPLING
 
     max_tokens: int = Field(default=32, ge=1, description="The most tokens to generate.")
     temperature: float | None = Field(
@@ -44,7 +64,7 @@ class SamplingParams(_Settings):
         description="Sample from the likeliest tokens that reach this mass.",
     )
     top_k: int | None = Field(
-        default=None, ge=1, description="Sample from this many tokens at most."
+        default=None, ge=0, description="Sample from this many tokens at most. 0 is unset."
     )
     seed: int | None = Field(
         default=None, ge=0, description="Makes this request's sampling repeatable."
@@ -57,20 +77,51 @@ class SamplingParams(_Settings):
     return_generation_logits: bool = Field(
         default=False, description="Return each output token's logits."
     )
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] | None = Field(
+        default=None, description="Text that ends the request, and is left out of its output."
+    )
+    end_id: int | None = Field(
+        default=None, ge=-1, description="Replaces the model's end ids; -1 leaves none."
+    )
+    pad_id: int | None = Field(default=None, description="Without effect: nothing is padded.")
+    min_tokens: int | None = Field(
+        default=None, ge=0, description="Nothing stops the request before this many tokens."
+    )
+    logprobs: int | None = Field(
+        default=None,
+        ge=0,
+        description="Score each output token, and this many of the likeliest in its place.",
+    )
+    prompt_logprobs: int | None = Field(
+        default=None, ge=0, description="The same, for the token after each of the prompt's."
+    )
 
     @property
     def is_greedy(self) -> bool:
-        unset = self.temperature is None and self.top_p is None and self.top_k is None
+        unset = self.temperature is None and self.top_p is None and not self.top_k
         return unset or self.temperature == 0 or self.top_k == 1
+
+    @property
+    def needs_context_logits(self) -> bool:
+        return self.return_context_logits or self.prompt_logprobs is not None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stops(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
 
 
 class KvCacheConfig(_Settings):
     """The latent pages, the recurrent states and prefix reuse."""
 
+    foreign = foreign_options.KV_CACHE
+
     dtype: Literal["auto", "fp8"] = Field(
         default="auto", description="'auto' is the model's dtype."
     )
-    tokens_per_block: Literal[16, 32, 64, 128] = Field(default=64, description="Rows in a page.")
+    tokens_per_block: int = Field(
+        default=64, ge=1, le=2**20, description="Rows in a page. Multiples of 16 are the fastest."
+    )
     max_tokens: int | None = Field(
         default=None,
         ge=1,
@@ -90,9 +141,9 @@ class KvCacheConfig(_Settings):
         default=False, description="Resume prompts from cached prefixes."
     )
     mamba_state_cache_interval: int = Field(
-        default=1024,
+        default=_SNAPSHOT_INTERVAL,
         ge=1,
-        description="Tokens between a prompt's snapshots; a whole number of pages.",
+        description="Tokens between a prompt's snapshots: whole pages. Unset, 1024 rounded up.",
     )
     max_snapshot_bytes: int | None = Field(
         default=None,
@@ -100,6 +151,16 @@ class KvCacheConfig(_Settings):
         lt=2**63,
         description="Memory for snapshots. Unset, two for each row of a batch.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _round_default_interval(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("mamba_state_cache_interval") is None:
+            rows = given.get("tokens_per_block")
+            if isinstance(rows, numbers.Integral) and int(rows) > 0:
+                interval = _SNAPSHOT_INTERVAL + -_SNAPSHOT_INTERVAL % int(rows)
+                return given | {"mamba_state_cache_interval": interval}
+        return given
 
     @model_validator(mode="after")
     def _check_interval(self) -> "KvCacheConfig":
@@ -114,6 +175,8 @@ class KvCacheConfig(_Settings):
 class NGramDecodingConfig(_Settings):
     """Speculation that drafts what followed the same n-gram earlier in the request."""
 
+    foreign = foreign_options.NGRAM
+
     decoding_type: Literal["NGram"] = Field(
         default="NGram", description="The only kind of drafter."
     )
@@ -126,10 +189,15 @@ class NGramDecodingConfig(_Settings):
 class CudaGraphConfig(_Settings):
     """Which generation steps are replayed from graphs."""
 
+    foreign = foreign_options.CUDA_GRAPH
+
     batch_sizes: tuple[PositiveInt, ...] | None = Field(
         default=None,
         min_length=1,
         description="Unset, 1, 2, 4 and the multiples of 8 to max_batch_size.",
+    )
+    max_batch_size: int | None = Field(
+        default=None, ge=1, description="Larger batches run eagerly. Unset, the LLM's."
     )
 
 
@@ -137,6 +205,7 @@ class LlmArgs(_Settings):
     """The keywords of `LLM`."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
+    foreign = foreign_options.LLM
 
     device: torch.device = Field(
         default_factory=_default_device,

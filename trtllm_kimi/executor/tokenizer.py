@@ -10,7 +10,9 @@ def load_tokenizer(model_dir: Path, trust_remote_code: bool) -> Any:
     """Load the tokenizer from local files. Code in the folder runs only if it is trusted."""
     config_path = model_dir / "tokenizer_config.json"
     if not config_path.is_file():
-        raise ValueError(f"{model_dir} has no tokenizer_config.json, so prompts must be token ids")
+        raise ValueError(
+            f"{model_dir} has no tokenizer_config.json, so prompts and stops must be token ids"
+        )
     if "auto_map" in read_object(config_path) and not trust_remote_code:
         raise ValueError(
             f"the tokenizer in {model_dir} is Python code from the checkpoint; "
@@ -32,3 +34,24 @@ def load_tokenizer(model_dir: Path, trust_remote_code: bool) -> Any:
         )
     except Exception as error:  # The tokenizers library raises plain Exception for a bad file.
         raise ValueError(f"cannot load the tokenizer in {model_dir}: {error}") from error
+
+
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates.
+        raise ValueError(f"it is not valid Unicode text at character {error.start}") from None
+    return tokenizer.encode(text)
+
+
+def encode_chat(tokenizer: Any, messages: Any) -> list[int]:
+    """Return a conversation in the tokenizer's format, up to where the assistant answers."""
+    turns = messages if isinstance(messages, list | tuple) else ()
+    if not turns or not all(isinstance(turn, dict) and "role" in turn for turn in turns):
+        raise ValueError("messages must be a list of objects, each with a role and its content")
+    try:
+        return tokenizer.apply_chat_template(
+            list(turns), add_generation_prompt=True, tokenize=True, return_dict=False
+        )
+    except Exception as error:  # A template, or the folder's own code, can raise anything.
+        raise ValueError(f"the tokenizer cannot format its messages: {error}") from error

@@ -2,11 +2,13 @@
 
 import reprlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from pydantic import (
     AfterValidator,
+    AliasChoices,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -31,15 +33,44 @@ def _check_float32(value: float) -> float:
     return value
 
 
+def _list_ids(value: Any) -> Any:
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
 # Far beyond any model's, yet so low that no weight's size in bytes overflows 64 bits.
 _Size = Annotated[int, Field(gt=0, le=2**20)]
+_Width = Annotated[_Size, Field(multiple_of=2)]
 _Heads = Annotated[int, Field(gt=0, le=2**16)]
+# Ten times K3's and more. The model is built, and its tensors listed, in time to these.
+_Layers = Annotated[int, Field(gt=0, le=1024)]
+_Experts = Annotated[int, Field(gt=0, le=16384)]
+_Ids = Annotated[tuple[int, ...], BeforeValidator(_list_ids)]
 _Positive = Annotated[float, Field(gt=0), AfterValidator(_check_float32)]
 _Negative = Annotated[float, Field(lt=0), AfterValidator(_check_float32)]
 
 
+def _named(*names: str, **field: Any) -> Any:
+    """A key as Moonshot spells it, and then as transformers does."""
+    return Field(validation_alias=AliasChoices(*names), **field)
+
+
 class _Section(CheckedFields):
     model_config = ConfigDict(extra="ignore")
+
+
+_SectionT = TypeVar("_SectionT", bound=_Section)
+
+
+class _TransformersKeys(_Section):
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...]
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...]
+    linear_num_heads: int
+    linear_head_dim: int
+    linear_conv_kernel_dim: int
+
+
+class _GenerationConfig(_Section):
+    eos_token_id: _Ids = ()
 
 
 class LinearAttentionConfig(_Section):
@@ -48,7 +79,7 @@ class LinearAttentionConfig(_Section):
     kda_layers: tuple[int, ...]
     full_attn_layers: tuple[int, ...]
     num_heads: _Heads
-    head_dim: Literal[64, 128, 256]
+    head_dim: _Width
     short_conv_kernel_size: Annotated[_Size, Field(gt=1)]
     gate_lower_bound: _Negative | None = None
     use_full_rank_gate: bool = False
@@ -59,9 +90,9 @@ class ModelConfig(_Section):
 
     vocab_size: _Size
     hidden_size: _Size
-    num_hidden_layers: _Size
+    num_hidden_layers: _Layers
     rms_norm_eps: _Positive
-    eos_token_id: tuple[int, ...] = ()
+    eos_token_id: _Ids = ()
     tie_word_embeddings: Literal[False] = False
     attn_res_block_size: _Size | None = None
     quantization_config: dict[str, Any] | None = None
@@ -70,9 +101,9 @@ class ModelConfig(_Section):
 
     num_attention_heads: _Heads
     q_lora_rank: _Size | None = None
-    kv_lora_rank: Literal[512]
+    kv_lora_rank: _Width
     qk_nope_head_dim: _Size
-    qk_rope_head_dim: Literal[64]
+    qk_rope_head_dim: _Width
     v_head_dim: _Size
     mla_use_nope: Literal[True]
     mla_use_output_gate: bool = False
@@ -83,17 +114,26 @@ class ModelConfig(_Section):
     intermediate_size: _Size
     first_k_dense_replace: NonNegativeInt
 
-    num_experts: _Size
-    num_experts_per_token: _Size
-    num_shared_experts: _Size
+    num_experts: _Experts = _named("num_experts", "num_local_experts")
+    num_experts_per_token: _Size = _named("num_experts_per_token", "num_experts_per_tok")
+    num_shared_experts: _Size = _named("num_shared_experts", "n_shared_experts")
     moe_intermediate_size: _Size
     routed_expert_hidden_size: _Size | None = None
     latent_moe_use_norm: bool = False
     routed_scaling_factor: _Positive = 1.0
-    moe_renormalize: bool = True
+    moe_renormalize: bool = _named("moe_renormalize", "norm_topk_prob", default=True)
     moe_router_activation_func: Literal["sigmoid"] = "sigmoid"
     moe_layer_freq: Literal[1] = 1
-    num_expert_group: Literal[1] = 1
+    num_expert_group: Literal[1] = _named("num_expert_group", "n_group", default=1)
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids that end a request: those of `eos_token_id` that are in the vocabulary."""
+        return [token for token in self.eos_token_id if 0 <= token < self.vocab_size]
+
+    @property
+    def latent_row_width(self) -> int:
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
     def has_mxfp4_experts(self) -> bool:
@@ -113,11 +153,6 @@ class ModelConfig(_Section):
     def mla_layers(self) -> list[int]:
         """The MLA layers, counted from 0."""
         return sorted(number - 1 for number in self.linear_attn_config.full_attn_layers)
-
-    @field_validator("eos_token_id", mode="before")
-    @classmethod
-    def _list_end_ids(cls, value: Any) -> Any:
-        return () if value is None else value if isinstance(value, list | tuple) else (value,)
 
     @field_validator("quantization_config")
     @classmethod
@@ -153,7 +188,10 @@ class ModelConfig(_Section):
 
 
 def read_config(model_dir: Path) -> ModelConfig:
-    """Read K3's nested or Kimi Linear's flat `config.json`, and refuse any other model."""
+    """Read K3's nested or Kimi Linear's flat `config.json`, and refuse any other model.
+
+    The end ids of `generation_config.json` are added to its own.
+    """
     path = model_dir / "config.json"
     if not model_dir.is_dir():
         raise FileNotFoundError(f"{model_dir} is not a folder; models are read from local disk")
@@ -171,14 +209,41 @@ def read_config(model_dir: Path) -> ModelConfig:
     for model_type in model_types:
         if model_type not in MODEL_TYPES:
             raise ValueError(f"{path}: model_type must be one of {MODEL_TYPES}, got {model_type!r}")
-    try:
-        config = ModelConfig.model_validate(keys)
-    except ValidationError as error:
-        raise ValueError(f"{path}: {describe(error)}") from None
+    config = _validate(ModelConfig, _from_layer_types(keys, path) | keys, path)
+    if (generation_path := model_dir / "generation_config.json").is_file():
+        generation = _validate(_GenerationConfig, read_object(generation_path), generation_path)
+        end_ids = tuple(dict.fromkeys(config.eos_token_id + generation.eos_token_id))
+        config = config.model_copy(update={"eos_token_id": end_ids})
     # Not an error: a model cut down for tests often keeps the id of the original.
-    if strays := [i for i in config.eos_token_id if not 0 <= i < config.vocab_size]:
+    if strays := [token for token in config.eos_token_id if token not in config.end_ids]:
         warn_once(
-            f"{path}: eos_token_id {strays[0]} is outside the vocabulary of {config.vocab_size}, "
-            "so it will end no request"
+            f"{model_dir}: eos_token_id {strays[0]} is outside the vocabulary of "
+            f"{config.vocab_size}, so it will end no request"
         )
     return config
+
+
+def _validate(section: type[_SectionT], keys: dict[str, Any], path: Path) -> _SectionT:
+    try:
+        return section.model_validate(keys)
+    except ValidationError as error:
+        raise ValueError(f"{path}: {describe(error)}") from None
+
+
+def _from_layer_types(keys: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return Moonshot's keys for a config that transformers made from nothing, without them."""
+    if "linear_attn_config" in keys or "layer_types" not in keys:
+        return {}
+    own = _validate(_TransformersKeys, keys, path)
+    dense = own.mlp_layer_types.count("dense")
+    if "sparse" in own.mlp_layer_types[:dense]:
+        raise ValueError(f"{path}: mlp_layer_types must have its dense layers first")
+    layers = list(enumerate(own.layer_types, 1))
+    section = {
+        "kda_layers": [number for number, kind in layers if kind == "linear_attention"],
+        "full_attn_layers": [number for number, kind in layers if kind == "full_attention"],
+        "num_heads": own.linear_num_heads,
+        "head_dim": own.linear_head_dim,
+        "short_conv_kernel_size": own.linear_conv_kernel_dim,
+    }
+    return {"linear_attn_config": section, "first_k_dense_replace": dense, "mla_use_nope": True}

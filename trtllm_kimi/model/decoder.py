@@ -13,6 +13,7 @@ from trtllm_kimi.model.config import ModelConfig
 from trtllm_kimi.model.experts import RoutedExperts
 from trtllm_kimi.model.feed_forward import GatedMlp, SparseMoe
 from trtllm_kimi.model.layers import Linear, empty_parameter
+from trtllm_kimi.ops import attention_residual
 from trtllm_kimi.sharding import check_weight
 
 WeightLoader = Callable[[torch.Tensor], None]
@@ -39,19 +40,39 @@ def _mla_config(config: ModelConfig) -> MlaConfig:
         use_output_gate=config.mla_use_output_gate,
         qk_nope_head_dim=config.qk_nope_head_dim,
         v_head_dim=config.v_head_dim,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_rope_head_dim=config.qk_rope_head_dim,
     )
 
 
-def _mix_residuals(
-    blocks: list[torch.Tensor], hidden: torch.Tensor, norm: nn.RMSNorm, proj: Linear
-) -> torch.Tensor:
-    """K3's attention residual: each token's softmax-weighted sum of `blocks` and `hidden`."""
-    if not blocks:
-        return hidden
-    sources = torch.stack([*blocks, hidden], dim=1).float()  # [T, n, D]
-    query = proj.weight[0].float() * norm.weight
-    scores = nn.functional.rms_norm(sources, query.shape, eps=norm.eps) @ query
-    return (scores.softmax(1)[:, None] @ sources)[:, 0].to(hidden.dtype)
+class _ResidualStream:
+    """A step's running sum `[T, D]`, and with K3's attention residuals its finished blocks."""
+
+    def __init__(self, embeddings: torch.Tensor, most_blocks: int) -> None:
+        self.hidden = embeddings
+        self._blocks = embeddings.new_empty(most_blocks, *embeddings.shape)
+        self._num_blocks = 0
+
+    def read(self, norm: nn.RMSNorm, owner: nn.Module, name: str) -> torch.Tensor:
+        """Return a sublayer's normed input. `owner` has the `name`_norm and _proj that mix it."""
+        if len(self._blocks) == 0:
+            return norm(self.hidden)
+        assert norm.eps is not None
+        return attention_residual(
+            self.hidden,
+            self._blocks[: self._num_blocks],
+            getattr(owner, f"{name}_proj").weight,
+            getattr(owner, f"{name}_norm").weight,
+            eps=norm.eps,
+            output_norm_weight=norm.weight,
+            output_norm_eps=norm.eps,
+        )
+
+    def add(self, output: torch.Tensor, starts_block: bool = False) -> None:
+        if starts_block:
+            self._blocks[self._num_blocks] = self.hidden
+            self._num_blocks += 1
+        self.hidden = output if starts_block else self.hidden + output
 
 
 class DecoderLayer(nn.Module):
@@ -80,32 +101,18 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = _norm(config, device, dtype)
 
         block_size = config.attn_res_block_size
-        self._has_residual_mix = block_size is not None
         self._starts_block = block_size is not None and index % block_size == 0
-        if self._has_residual_mix:
+        if block_size is not None:
             self.self_attention_res_norm = _norm(config, device, dtype)
             self.self_attention_res_proj = Linear(config.hidden_size, 1, device, dtype)
             self.mlp_res_norm = _norm(config, device, dtype)
             self.mlp_res_proj = Linear(config.hidden_size, 1, device, dtype)
 
-    def forward(
-        self, hidden: torch.Tensor, blocks: list[torch.Tensor], attn_metadata: AttentionMetadata
-    ) -> torch.Tensor:
-        """Return the running sum `hidden [T, D]`, after moving it to `blocks` if one ends here."""
-        x = hidden
-        if self._has_residual_mix:
-            x = _mix_residuals(
-                blocks, x, self.self_attention_res_norm, self.self_attention_res_proj
-            )
-        attention = self.self_attn(self.input_layernorm(x), attn_metadata)
-        if self._starts_block:
-            blocks.append(hidden)
-        x = hidden = attention if self._starts_block else hidden + attention
-
-        if self._has_residual_mix:
-            x = _mix_residuals(blocks, x, self.mlp_res_norm, self.mlp_res_proj)
-        feed_forward = self.mlp if self._is_dense else self.block_sparse_moe
-        return hidden + feed_forward(self.post_attention_layernorm(x))
+    def forward(self, stream: _ResidualStream, attn_metadata: AttentionMetadata) -> None:
+        x = stream.read(self.input_layernorm, self, "self_attention_res")
+        stream.add(self.self_attn(x, attn_metadata), self._starts_block)
+        x = stream.read(self.post_attention_layernorm, self, "mlp_res")
+        stream.add(self.mlp(x) if self._is_dense else self.block_sparse_moe(x))
 
 
 class Decoder(nn.Module):
@@ -126,19 +133,17 @@ class Decoder(nn.Module):
             for index in range(config.num_hidden_layers)
         )
         self.norm = _norm(config, device, dtype)
+        self._most_blocks = 0
         if config.attn_res_block_size is not None:
+            self._most_blocks = -(-config.num_hidden_layers // config.attn_res_block_size)
             self.output_attn_res_norm = _norm(config, device, dtype)
             self.output_attn_res_proj = Linear(config.hidden_size, 1, device, dtype)
 
     def forward(self, input_ids: torch.Tensor, attn_metadata: AttentionMetadata) -> torch.Tensor:
-        hidden = self.embed_tokens(input_ids)
-        blocks: list[torch.Tensor] = []
+        stream = _ResidualStream(self.embed_tokens(input_ids), self._most_blocks)
         for layer in self.layers:
-            hidden = layer(hidden, blocks, attn_metadata)
-        if blocks:
-            norm, proj = self.output_attn_res_norm, self.output_attn_res_proj
-            hidden = _mix_residuals(blocks, hidden, norm, proj)
-        return self.norm(hidden)
+            layer(stream, attn_metadata)
+        return stream.read(self.norm, self, "output_attn_res")
 
 
 class KimiForCausalLM(nn.Module):

@@ -10,18 +10,29 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from trtllm_kimi.model.checkpoint import SINGLE_FILE, TEXT_PREFIX
+from trtllm_kimi.model.checkpoint import SINGLE_FILE
 from trtllm_kimi.model.config import MXFP4_FORMAT, MXFP4_GROUP, ModelConfig, read_config
+from trtllm_kimi.model.tensor_names import TEXT_PREFIX
 
 _BOS, _EOS = 256, 257  # The ids before them are bytes.
 _A_LOG_LENGTH = 128  # K3 pads it with zeros.
 _E2M1_RMS = 2.93
+_CHAT_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}[EOS]{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 
 # K3's attention on one of eight tensor-parallel ranks, and sizes that suit a CPU.
 K3_TP8 = {"hidden_size": 7168, "num_heads": 12, "q_lora_rank": 1536}
 SMALL = {"hidden_size": 128, "num_heads": 2, "q_lora_rank": 64}
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
+
+
+def make_empty_folder(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty; choose a new folder for the checkpoint")
+    folder.mkdir(parents=True, exist_ok=True)
 
 
 def write_random_checkpoint(
@@ -31,9 +42,7 @@ def write_random_checkpoint(
 
     `changes` replace keys of the text model's config.
     """
-    if folder.exists() and any(folder.iterdir()):
-        raise FileExistsError(f"{folder} is not empty; choose a new folder for the checkpoint")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_empty_folder(folder)
     config = _config(hidden_size, num_heads, q_lora_rank)
     config["text_config"] |= changes
     files = {"config.json": config, **_tokenizer_files()}
@@ -114,6 +123,7 @@ def _tokenizer_files() -> dict[str, dict[str, Any]]:
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": "[BOS]",
             "eos_token": "[EOS]",
+            "chat_template": _CHAT_TEMPLATE,
         },
     }
 

@@ -63,6 +63,14 @@ def test_the_end_id_comes_from_the_config(llm, model_copy):
     assert output_ids(results) == [[first], [first, second]]
 
 
+def test_generation_config_adds_end_ids(llm, model_copy):
+    first, second = llm.generate([1, 2, 3], with_logits(2)).outputs[0].token_ids
+    (model_copy / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, second]}))
+    assert read_config(model_copy).eos_token_id == (257, 0, second)
+    completion = make_llm(model_copy).generate([1, 2, 3]).outputs[0]
+    assert (completion.token_ids, completion.stop_reason) == ([first], second)
+
+
 def test_output_stops_at_max_seq_len(model_dir):
     result = make_llm(model_dir, max_seq_len=16).generate(random_prompt(13), with_logits(100))
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (3, "length")
@@ -147,7 +155,7 @@ def test_the_folders_code_runs_only_when_trusted(model_copy, tmp_path, monkeypat
     ],
 )
 def test_a_bad_prompt_is_refused_before_any_runs(llm, monkeypatch, prompt, fields, message):
-    monkeypatch.setattr(llm._engine, "run", lambda _: pytest.fail("a request ran"))
+    monkeypatch.setattr(llm._engine, "run", lambda *_: pytest.fail("a request ran"))
     with pytest.raises(ValueError, match=f"prompt 1: .*{message}"):
         llm.generate([[1, 2], prompt], [SamplingParams(), SamplingParams(**fields)])
 
@@ -222,7 +230,7 @@ def test_sampling_params_must_match_the_prompts(llm):
         (SamplingParams, {"top_p": 0}, "top_p"),
         (SamplingParams, {"max_new_tokens": 3}, "max_new_tokens"),
         (KvCacheConfig, {"dtype": "int8"}, "'auto' or 'fp8'"),
-        (KvCacheConfig, {"tokens_per_block": 48}, "16, 32, 64 or 128"),
+        (KvCacheConfig, {"tokens_per_block": 0}, "tokens_per_block"),
         (KvCacheConfig, {"mamba_state_cache_interval": 100}, "multiple of tokens_per_block"),
         (NGramDecodingConfig, {"max_draft_len": 8}, "max_draft_len"),
     ],
@@ -245,7 +253,7 @@ def test_senseless_fields_are_refused(owner, fields, message):
             {"max_seq_len": 2**30, "max_batch_size": 2**20, "max_num_tokens": 2**20},
             r"page table 70,368\.74 GB.* available",
         ),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported; only 1 is"),
         ({"max_num_tokens": 3, "speculative_config": {}}, "must exceed max_draft_len"),
         (
             {"device": "cpu", "kv_cache_config": {"max_tokens": 2**30}},

@@ -2,6 +2,8 @@
 
 import gc
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.serving import make_llm, random_prompt, with_logits
+from tests.serving import make_llm, output_ids, random_prompt, with_logits
 from trtllm_kimi import NGramDecodingConfig, SamplingParams
 from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.executor.step import Row, Step
@@ -123,3 +125,38 @@ def test_after_warm_up_nothing_compiles_and_memory_does_not_grow(model_dir, extr
     held_after, peak_after = tensor_bytes()
     assert held_after <= held
     assert peak_after <= peak
+
+
+def test_one_thread_builds_models_while_another_serves(model_dir):
+    llm, done = make_llm(model_dir, "cuda"), threading.Event()
+    prompts, params = [random_prompt(40), [1]], with_logits(4, temperature=1, seed=0)
+    expected = output_ids(llm.generate(prompts, params))
+
+    def serve():
+        while not done.is_set():
+            assert output_ids(llm.generate(prompts, params)) == expected
+
+    def build():
+        built = make_llm(model_dir, "cuda")
+        assert output_ids(built.generate(prompts, params)) == expected
+        assert built.stats.steps["decode, graph"]
+
+    with ThreadPoolExecutor(3) as threads:
+        serving = threads.submit(serve)
+        try:
+            for building in [threads.submit(build) for _ in range(4)]:
+                building.result()
+        finally:
+            done.set()
+        serving.result()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_shutdown_gives_back_all_memory(model_dir, overlap):
+    gc.collect()
+    held = []
+    for _ in range(4):
+        with make_llm(model_dir, "cuda", kda_projection_config={"overlap": overlap}) as llm:
+            llm.generate([1, 2, 3])
+        held.append(tensor_bytes()[0])
+    assert held == [held[0]] * 4  # The first may leave cuBLAS's workspaces, which the others use.

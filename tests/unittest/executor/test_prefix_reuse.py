@@ -1,6 +1,9 @@
 """Requests that resume from cached pages and a snapshot."""
 
+import sys
+
 import pytest
+import torch
 
 from tests.serving import (
     DEVICES,
@@ -10,6 +13,12 @@ from tests.serving import (
     random_prompt,
     with_logits,
 )
+from trtllm_kimi import KvCacheConfig
+from trtllm_kimi.attention_backend.cache import PagedLatentCache
+from trtllm_kimi.executor.request import Request
+from trtllm_kimi.executor.resources import ResourceManager
+from trtllm_kimi.executor.settings import LlmArgs
+from trtllm_kimi.free_list import FreeList
 
 REUSE = {"enable_block_reuse": True, "mamba_state_cache_interval": 32}
 
@@ -66,3 +75,55 @@ def test_cached_pages_give_way_to_a_request(model_dir):
     assert reused(llm, random_prompt(30, 2)) == [0]
     assert (llm.stats.evicted_snapshots, llm.stats.cache_waits) == (1, 0)
     assert_nothing_leaked(llm._engine)
+
+
+def count_lines_run(function):
+    """Measure work in lines of Python, which unlike time is the same on every run."""
+    count, previous = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def bookkeeper(num_pages, num_snapshots):
+    cache = KvCacheConfig(tokens_per_block=16, **REUSE)
+    args = LlmArgs(device="cpu", max_batch_size=2, kv_cache_config=cache)
+    pages = PagedLatentCache([], num_pages, tokens_per_block=16, dtype=torch.float32, device="cpu")
+    return ResourceManager(args, FreeList(2 + num_snapshots, "slots"), pages)
+
+
+def long_request(length):
+    return Request(range(length), with_logits(1), length + 1, ())
+
+
+@pytest.mark.parametrize("num_snapshots", [1, 8])
+def test_bookkeeping_is_linear_in_the_prompt(num_snapshots):
+    def prefill(length):
+        resources, request = bookkeeper(length // 16, num_snapshots), long_request(length)
+        assert resources.admit(request)
+        while request.is_context:
+            request.num_cached += len(resources.context_row(request, 64).token_ids)
+            resources.prefix_cache.finish_step()
+        resources.release(request)
+
+    assert count_lines_run(lambda: prefill(8192)) < 9 * count_lines_run(lambda: prefill(1024))
+
+
+def test_a_waiting_request_is_looked_up_again_only_after_a_change(monkeypatch):
+    resources, running, waiting = bookkeeper(64, 1), long_request(1024), long_request(1000)
+    assert resources.admit(running) and not resources.admit(waiting)
+    with monkeypatch.context() as patch:
+        patch.setattr(resources.prefix_cache, "find", lambda _: pytest.fail("looked up"))
+        resources.prefix_cache.finish_step()
+        assert not resources.admit(waiting)
+    resources.release(running)
+    assert resources.admit(waiting)

@@ -198,8 +198,8 @@ def test_any_schedule_gives_the_token_loops_result(engine, calls):
 def test_ctrl_c_on_any_line_leaks_nothing():
     workload = [([0] * 17, 3), ([0] * 16 + [1], 1), ([1] * 33, 1)]
     engine = stand_in_engine(batch_size=2, budget=17, draft_len=1, num_snapshots=1, num_pages=4)
-    bookkeeping = ("engine", "scheduler", "resources", "prefix_cache", "pages", "free_list")
-    files = tuple(f"{name}.py" for name in bookkeeping)
+    bookkeeping = ("engine", "scheduler", "resources", "prefix_cache", "pages", "chains")
+    files = tuple(f"{name}.py" for name in (*bookkeeping, "free_list"))
     visited = set()
 
     def interrupt_at_a_new_line(frame, event, _):

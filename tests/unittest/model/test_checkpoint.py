@@ -20,6 +20,10 @@ def take_tensors(folder):
     return tensors
 
 
+def first_logits(folder):
+    return make_llm(folder).generate([1, 2], with_logits(1)).outputs[0].generation_logits
+
+
 def write_index(folder, weight_map):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
@@ -49,11 +53,7 @@ def weight_map(model_copy):
 def test_shards_read_like_one_file_even_through_symlinks(model_dir, model_copy, weight_map):
     shard = model_copy / "part-0.safetensors"
     shard.symlink_to(shard.rename(model_copy.parent / "blob"))
-    whole, sharded = (
-        make_llm(folder).generate([1, 2], with_logits(1)).outputs[0].generation_logits
-        for folder in (model_dir, model_copy)
-    )
-    assert torch.equal(whole, sharded)
+    assert torch.equal(first_logits(model_copy), first_logits(model_dir))
 
 
 def test_a_missing_shard_is_named(model_copy, weight_map):
@@ -134,3 +134,28 @@ def test_a_weight_that_is_not_finite_is_named(model_copy, value):
     save_file(tensors, model_copy / "model.safetensors")
     with pytest.raises(ValueError, match=r"1\.self_attn\.o_proj\.weight .* NaN or infinity"):
         make_llm(model_copy)
+
+
+def test_the_mxfp4_scale_that_means_nan_is_named(model_copy):
+    tensors = take_tensors(model_copy)
+    tensors[EXPERT + "weight_scale"][7, 1] = 255
+    save_file(tensors, model_copy / "model.safetensors")
+    with pytest.raises(ValueError, match=r"experts\.1\.w2\.weight_scale .* 255, which means NaN"):
+        make_llm(model_copy)
+
+
+def test_other_tools_names_read_alike(model_dir, model_copy):
+    tensors = {"model.vision_tower.weight": torch.ones(3)}
+    for name, tensor in take_tensors(model_copy).items():
+        for old, new in {
+            "language_model.model.": "model.language_model.",
+            "language_model.lm_head": "lm_head",
+            "block_sparse_moe": "mlp",
+            ".w1.": ".gate_proj.",
+            ".w3.": ".up_proj.",
+            ".w2.": ".down_proj.",
+        }.items():
+            name = name.replace(old, new)
+        tensors[name] = tensor.view(torch.float8_e8m0fnu) if name.endswith("_scale") else tensor
+    save_file(tensors, model_copy / "model.safetensors")
+    assert torch.equal(first_logits(model_copy), first_logits(model_dir))

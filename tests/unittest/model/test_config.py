@@ -44,6 +44,10 @@ def test_a_byte_order_mark_crlf_and_extra_keys_change_nothing(model_dir, model_c
         ({}, {"rms_norm_eps": float("nan")}, "rms_norm_eps: input should be a finite number"),
         ({}, {"routed_scaling_factor": 1e300}, "routed_scaling_factor: .* range of float32"),
         ({}, {"num_hidden_layers": 5}, r"each layer from 1 to num_hidden_layers \(5\) once"),
+        ({}, {"num_hidden_layers": 50_000}, "num_hidden_layers: .* less than or equal to 1024"),
+        ({}, {"num_experts": 2**20}, "num_experts: .* less than or equal to 16384"),
+        ({}, {"kv_lora_rank": 127}, "kv_lora_rank: input should be a multiple of 2"),
+        ({}, {"n_group": 8}, "n_group: input should be 1"),
         ({}, {"num_experts_per_token": 3}, r"\(3\) exceeds num_experts \(2\)"),
         ({}, {"activation_situ_beta": None}, "situ needs"),
         ({}, {"moe_intermediate_size": 48}, "multiples of 32"),
@@ -81,6 +85,21 @@ def test_an_end_id_outside_the_vocabulary_gets_a_warning(model_copy, caplog):
     rewrite(model_copy, eos_token_id=[257, 258])
     assert read_config(model_copy).eos_token_id == (257, 258)
     assert "eos_token_id 258 is outside the vocabulary of 258" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layers", "experts", "message"),
+    [(1024, 2, "num_hidden_layers is 1024 .* for 4"), (4, 16384, "num_experts is 16384 .* for 2")],
+)
+def test_counts_are_compared_with_the_checkpoint_before_a_model_is_built(
+    model_copy, monkeypatch, layers, experts, message
+):
+    section = read_config(model_copy).linear_attn_config.model_dump()
+    section |= {"kda_layers": list(range(1, layers)), "full_attn_layers": [layers]}
+    rewrite(model_copy, num_hidden_layers=layers, num_experts=experts, linear_attn_config=section)
+    monkeypatch.setattr("trtllm_kimi.executor.llm.KimiForCausalLM", lambda *_: pytest.fail("built"))
+    with pytest.raises(ValueError, match=message):
+        LLM(model_copy)
 
 
 def test_the_real_k3_is_refused_for_its_size_before_any_weight_is_read(shared_dir, tmp_path):
