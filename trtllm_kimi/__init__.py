@@ -13,6 +13,8 @@ if TYPE_CHECKING:
         SamplingParams,
     )
 
+__version__ = "0.1.0"
+
 __all__ = [
     "LLM",
     "CudaGraphConfig",

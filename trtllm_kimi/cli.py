@@ -7,6 +7,10 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
+
+from trtllm_kimi import __version__
+from trtllm_kimi.commands.interrupts import handling_interrupts, interrupts_after_imports
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is imported,
 # so that `--help` does not wait for PyTorch.
@@ -19,6 +23,7 @@ _COMMANDS = {
 }
 
 _USER_ERRORS = (ValueError, OSError, ImportError, MemoryError, FloatingPointError)
+_INTERRUPTED = "trtllm-kimi: interrupted"
 _NO_MEMORY = ("out of memory", "allocate memory")
 
 
@@ -35,12 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if sys.stdout is None:  # `print` would drop the results without a word.
             raise OSError("standard output is closed")
         try:
-            args = _parse(sys.argv[1:] if argv is None else list(argv))
-            return args.run(args)
+            with handling_interrupts(_exit_interrupted):
+                args = _parse(sys.argv[1:] if argv is None else list(argv))
+            with interrupts_after_imports():
+                return args.run(args)
         finally:
             _flush_output()
     except KeyboardInterrupt:
-        print("trtllm-kimi: interrupted", file=sys.stderr)
+        print(_INTERRUPTED, file=sys.stderr)
         return 130
     except BrokenPipeError:  # As under `| head`, where programs end quietly.
         return 141
@@ -50,6 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         one_line = " ".join(filter(None, map(str.strip, message.splitlines())))
         print(f"trtllm-kimi: error: {one_line}", file=sys.stderr)
         return 1
+
+
+def _exit_interrupted(*_: object) -> NoReturn:
+    """End at once, during the seconds in which PyTorch is imported. There is nothing to undo."""
+    print(_INTERRUPTED, file=sys.stderr, flush=True)
+    os._exit(130)
 
 
 def _flush_output() -> None:
@@ -66,6 +79,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="trtllm-kimi", description="KDA and MLA attention for Kimi K3."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, summary) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

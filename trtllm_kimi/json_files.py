@@ -11,18 +11,17 @@ from pydantic import ValidationError
 PARSE_ERRORS = (ValueError, RecursionError)
 
 
-def read_text(path: Path) -> str:
+def decode(data: bytes, source: object) -> str:
     """Return a JSON file's text, whichever UTF encoding and byte-order mark it has."""
-    data = path.read_bytes()
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+        raise ValueError(f"{source} is not UTF-8 text: {error}") from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
     """Return the JSON object that a file holds."""
-    text = read_text(path)
+    text = decode(path.read_bytes(), path)
     try:
         value = json.loads(text)
     except PARSE_ERRORS as error:

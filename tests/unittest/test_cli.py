@@ -1,7 +1,9 @@
 """The `trtllm-kimi` command."""
 
+import io
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from tests.serving import DEVICES, make_llm, output_ids
-from trtllm_kimi import SamplingParams
+from trtllm_kimi import SamplingParams, __version__
 from trtllm_kimi.cli import main
 from trtllm_kimi.commands.prompt_file import read_prompts
 
@@ -47,10 +49,10 @@ def test_generate_prints_what_the_api_returns(model_dir, tmp_path, capsys):
     ("arguments", "message"),
     [
         ([], "no prompt: give"),
-        (["--token-ids=999"], "prompt 0: token id 999 is outside the vocabulary of 258"),
+        (["--token-ids=999"], "--token-ids [999]: token id 999 is outside the vocabulary of 258"),
         (["--token-ids=1", "--top-p=2"], "top_p: input should be less than or equal to 1, got 2.0"),
         (["--token-ids=1", "--device=gpu"], "device: must be 'cpu', 'cuda' or 'cuda:N'"),
-        (["--token-ids="], "prompt 0: it is empty"),
+        (["--token-ids="], "--token-ids []: it is empty"),
         (["--token-ids=1", "--kv-cache-tokens=0"], "kv_cache_config.max_tokens: input should be"),
         (["--prompt-file=absent.jsonl"], "absent.jsonl"),
     ],
@@ -98,6 +100,46 @@ def test_a_full_disk_under_the_demo_is_one_line(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("trtllm_kimi.model.random_checkpoint.save_file", fail)
     assert main(["demo", "--device=cpu", "--save", str(tmp_path)]) == 1
     assert "model.safetensors: No space left" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_demo_cut_short_while_saving_can_be_run_again(tmp_path, monkeypatch):
+    def copy_a_part(source, target):
+        target.write_text("a part")
+        if len(list(tmp_path.iterdir())) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("trtllm_kimi.commands.demo._serve", lambda *_: [])
+    monkeypatch.setattr("trtllm_kimi.commands.demo._check", lambda *_: 0.0)
+    monkeypatch.setattr("shutil.copyfile", copy_a_part)
+    assert main(["demo", "--device=cpu", "--save", str(tmp_path)]) == 130
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("hook", ["add_arguments", "run"])
+@pytest.mark.parametrize("mishandling", ["pass", "raise ImportError('a broken install')"])
+def test_ctrl_c_during_an_import_is_neither_lost_nor_misreported(tmp_path, hook, mishandling):
+    (tmp_path / "library.py").write_text(
+        "import signal\ntry: signal.raise_signal(signal.SIGINT)\n"
+        f"except BaseException: {mishandling}"
+    )
+    code = f"""
+import signal, sys
+from trtllm_kimi.cli import main
+from trtllm_kimi.commands import plugin_dir
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.path.append({str(tmp_path)!r})
+plugin_dir.{hook} = lambda _: __import__("library") and 0
+sys.exit(main(["plugin-dir"]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "trtllm-kimi: interrupted\n")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"trtllm-kimi {__version__}\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
@@ -136,7 +178,8 @@ def test_output_that_cannot_be_written(redirection, status, message):
 )
 def test_prompt_files_read_alike(tmp_path, contents):
     (tmp_path / "prompts").write_bytes(contents)
-    assert read_prompts(tmp_path / "prompts") == ["hé", [1, 2]]
+    records = read_prompts(tmp_path / "prompts", SamplingParams())
+    assert [record.prompt for record in records] == ["hé", [1, 2]]
 
 
 @pytest.mark.parametrize(
@@ -151,16 +194,54 @@ def test_prompt_files_read_alike(tmp_path, contents):
 def test_a_bad_prompt_file_is_refused(tmp_path, contents, message):
     (tmp_path / "prompts").write_text(contents)
     with pytest.raises(ValueError, match=message):
-        read_prompts(tmp_path / "prompts")
+        read_prompts(tmp_path / "prompts", SamplingParams())
+
+
+def test_each_line_has_its_own_settings_and_id(model_dir, monkeypatch, capsys, caplog):
+    pytest.importorskip("transformers")
+    chat = [*b"user: Hi", 257, *b"assistant: "]
+    lines = [
+        {"id": "a", "input_ids": [4, 5], "max_tokens": 1, "source": "wiki"},
+        {"task_id": 0, "prompt": None, "input_ids": [4, 5], "output_tokens": 2},
+        {"messages": [{"role": "user", "content": "Hi"}], "temperature": 1, "seed": 2},
+    ]
+    params = [SamplingParams(max_tokens=1), SamplingParams(max_tokens=2)]
+    params.append(SamplingParams(max_tokens=3, temperature=1, seed=2))
+    expected = output_ids(make_llm(model_dir).generate([[4, 5], [4, 5], chat], params))
+    piped = "\n".join(map(json.dumps, lines)).encode()
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert generate(model_dir, "--prompt-file", "-", "--json") == 0
+    printed = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line["token_ids"] for line in printed] == expected
+    assert [line.get("id") for line in printed] == ["a", 0, None]
+    assert caplog.messages == ["standard input: ignoring the keys source"]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ('{"input_ids": 1}', "input_ids must be a list"),
+        ('{"input_ids": [999]}', "token id 999"),
+        ('{"input_ids": [1], "max_tokens": 0}', "max_tokens: input should be"),
+        ('{"input_ids": [1], "max_tokens": 99}', "1 prompt tokens and up to 99 new ones need 2"),
+    ],
+)
+def test_every_error_counts_a_files_records_alike(model_dir, tmp_path, capsys, record, message):
+    (tmp_path / "prompts").write_text('{"input_ids": [1]}\n' + record)
+    arguments = ["--token-ids=1", "--kv-cache-tokens=64", "--prompt-file", tmp_path / "prompts"]
+    assert generate(model_dir, *arguments) == 1
+    assert f"prompts, record 2: {message}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_demo_checks_itself_and_saves_a_checkpoint(tmp_path, capsys, device):
+def test_the_demo_checks_itself_and_saves_a_checkpoint(tmp_path, capsys, monkeypatch, device):
     assert main(["demo", "--device", device, "--save", str(tmp_path)]) == 0
     output = capsys.readouterr().out
     for words in ("random", "mixed, eager", "kda_prefill", "tokens a second", "within the limit"):
         assert words in output
-    assert generate(tmp_path, "--token-ids=1", "--max-num-tokens=8") == 0
+    suggested = shlex.split(output.partition("Try: ")[2])
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert main([*suggested[suggested.index("generate") :], "--max-num-tokens=8"]) == 0
     assert main(["demo", "--device", device, "--save", str(tmp_path)]) == 1
     assert "is not empty" in capsys.readouterr().err
 

@@ -2,6 +2,9 @@
 
 import argparse
 import random
+import shlex
+import shutil
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -15,7 +18,12 @@ from trtllm_kimi.attention_backend.mla import MLA
 from trtllm_kimi.commands.tables import print_rows, tier_rows
 from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, solo_errors
 from trtllm_kimi.executor.settings import LlmArgs
-from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint
+from trtllm_kimi.model.random_checkpoint import (
+    K3_TP8,
+    SMALL,
+    make_empty_folder,
+    write_random_checkpoint,
+)
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier, record_tiers
 
 
@@ -61,19 +69,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = LlmArgs(device=args.device).device
+    if args.save:
+        make_empty_folder(args.save)
     scenario = _GPU if device.type == "cuda" else _CPU
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     print("The weights are seeded random numbers, so the tokens mean nothing.")
     print(f"Model: 3 KDA layers and 1 MLA layer, {scenario.summary}, on {name}.", flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = args.save or Path(scratch)
+        folder = Path(scratch)
         write_random_checkpoint(folder, **scenario.sizes)
         results = _serve(folder, device, scenario)
-        worst = _check(folder, device, scenario, results)
-    if args.save:
-        print(f"\nSaved the model. Try: trtllm-kimi generate {args.save} --prompt Hello")
-    return 0 if worst <= scenario.error_limit else 1
+        if not _check(folder, device, scenario, results) <= scenario.error_limit:
+            return 1
+        if args.save:
+            _save(folder, args.save)
+    return 0
+
+
+def _save(folder: Path, target: Path) -> None:
+    """Copy the model into an empty folder, which stays empty if that fails."""
+    files = list(folder.iterdir())
+    try:
+        for file in files:
+            shutil.copyfile(file, target / file.name)
+    except BaseException:
+        for file in files:
+            (target / file.name).unlink(missing_ok=True)
+        raise
+    # scripts/demo leaves the command off PATH, and installs no transformers for a text prompt.
+    command = (
+        ["trtllm-kimi"] if shutil.which("trtllm-kimi") else [sys.executable, "-m", "trtllm_kimi"]
+    )
+    command += ["generate", str(target), "--token-ids", "1,2,3"]
+    print(f"\nSaved the model. Try: {shlex.join(command)}")
 
 
 def _load(folder: Path, device: torch.device, scenario: _Scenario, **settings: Any) -> LLM:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams
+from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams, __version__
 from trtllm_kimi.commands.tables import print_rows, tier_rows
 from trtllm_kimi.executor.settings import LlmArgs
 from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint
 from trtllm_kimi.ops.runtime.tiers import record_tiers
 from trtllm_kimi.plugin_info import plugin_report
 
-_PACKAGES = ("trtllm-kimi", "torch", "triton", "cuda-bindings", "transformers", "tensorrt-llm")
+_PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "tensorrt-llm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = LlmArgs(device=args.device).device
-    versions = [("Python", platform.python_version())]
+    versions = [("Python", platform.python_version()), ("trtllm-kimi", __version__)]
     versions += [(package, _version(package)) for package in _PACKAGES]
     print_rows("Versions", versions)
     print_rows("Device", _describe(device))
