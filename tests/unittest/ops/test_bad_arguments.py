@@ -42,6 +42,7 @@ OTHER_FAULTS = {"text": lambda x: "false", "a list": lambda x: [x]}
 VALID = (
     r"(kda_\w+ scale|mla_decode bmm1_scale) sign",
     r"kda_commit conv_pool short axis 2",
+    r"attention_residual blocks short axis 0",
     r"\w+ conv_(pool|states) gaps",
     r"kda_(decode|verify|commit) (state|record)_indices gaps",
     r"\w+ (kv_cache short axis 0|block_table short axis 1)",
@@ -53,7 +54,7 @@ VALID = (
 # Arguments that set a size or the device for the others. Which of two that disagree is wrong
 # cannot be known, so the error may name the other one.
 LEADS = (
-    r"\w+ (q|x|latent|recurrent_states) (short axis \d|device)",
+    r"\w+ (q|x|hidden|latent|recurrent_states) (short axis \d|device)",
     r"kda_\w+ (v short axis [12]|state_pool short axis 0)",
     r"kda_commit (state_pool (short axis \d|device)|conv_pool short axis 1)",
     r"reset_\w+ recurrent_states two more axes",
