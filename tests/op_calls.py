@@ -99,9 +99,10 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
             "cu_kv_lens": ints(0, 9, 24), "total_kv_len": 24, "softmax_scale": 0.1,
             "kv_scale": 0.5, "out": normal(7, HEADS, 16),
         },
-        mla_decode: pages | {
-            "q": normal(2, HEADS, 576), "seq_lens": ints(20, 4), "bmm1_scale": 0.05,
-            "bmm2_scale": fp32(1), "out": normal(2, HEADS, 512), "workspace": workspace,
+        mla_decode: pages | chains | {
+            "q": normal(3, HEADS, 576), "seq_lens": ints(20, 4), "bmm1_scale": 0.05,
+            "bmm2_scale": fp32(1), "out": normal(3, HEADS, 512), "workspace": workspace,
+            "value_width": 512, "lse": fp32(3, HEADS),
         },
     }  # fmt: skip
 

@@ -12,7 +12,7 @@ from tests.op_calls import tensors_of, valid_calls
 
 OPS = {op.__name__: op for op in valid_calls(size=4)}
 POOLS = {"state_pool", "conv_pool", "recurrent_states", "conv_states", "kv_cache"}
-WRITTEN = {*POOLS, "out", "quant_q", "records.steps", "records.conv_inputs"}
+WRITTEN = {*POOLS, "out", "lse", "quant_q", "records.steps", "records.conv_inputs"}
 
 
 def shorter(axis):
@@ -45,7 +45,7 @@ VALID = (
     r"attention_residual blocks short axis 0",
     r"\w+ conv_(pool|states) gaps",
     r"kda_(decode|verify|commit) (state|record)_indices gaps",
-    r"\w+ (kv_cache short axis 0|block_table short axis 1)",
+    r"\w+ (kv_cache short axis [01]|block_table short axis 1)",
     r"causal_conv_\w+ conv_pool short axis 0",
     r"reset_\w+ \w+_states short axis [123]",
     r"(quantize_rows x (short axis \d|device)|fp8_linear x short axis 0)",
@@ -61,7 +61,8 @@ LEADS = (
     r"kda_\w+ records.steps short axis [02]",
     r"\w+ (state_indices|block_table|weight) short axis 0",
     r"\w+ (snapshot_positions|weight|conv_weight) short axis 1",
-    r"mla_context out short axis 2",
+    r"mla_context (out|kv_b_weight) short axis 2",
+    r"mla_\w+ (kv_cache short axis 2|norm_weight short axis 0)",
 )
 
 

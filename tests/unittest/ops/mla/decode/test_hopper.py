@@ -8,6 +8,7 @@ import torch
 
 from tests.mla_cases import ERROR_LIMITS, SOFTMAX_SCALE, DecodeCase, nan_tensor
 from tests.numerics import relative_error
+from trtllm_kimi.ops import mla_decode
 from trtllm_kimi.ops.mla.decode.call import workspace_size
 from trtllm_kimi.ops.mla.decode.hopper.variants import FOOTPRINT, choose_variant, kernels
 from trtllm_kimi.ops.mla.latent import FP8
@@ -78,6 +79,23 @@ def test_random_batches_that_fill_the_gpu(hopper_device, dtype, rows):
         lengths = [draw.randint(0, longest) for _ in range(batch)]
         page_size = draw.choice([16, 32, 64, 128])
         assert_matches_reference(make_case(hopper_device, dtype, lengths, *rows, page_size))
+
+
+@pytest.mark.parametrize("hopper_device", GPU_ONLY, indirect=True)
+@pytest.mark.parametrize("heads", [12, 96])
+def test_lengths_and_pages_that_arrive_after_the_kernel_has_started(hopper_device, heads):
+    from tests.late_copy import late_copy
+
+    case = make_case(hopper_device, FP8, [5000, 70, 1300], heads)
+    # One buffer, so that one kernel writes both.
+    indices = torch.cat([case.block_table, case.seq_lens[None].expand(3, 3)], 1)
+    case.block_table, case.seq_lens = indices[:, :-3], indices[0, -3:]
+    live, expected = indices.clone(), case.run()
+    for stale in (live.roll(1, 0), live // 2, torch.full_like(live, 2**31 - 1), live):
+        indices.copy_(stale)
+        late_copy(indices, live)
+        got = mla_decode(*case.tensors, bmm1_scale=SOFTMAX_SCALE)
+        assert torch.equal(got, expected)
 
 
 @pytest.mark.parametrize(("fp8", "rows"), [(True, 12), (True, 96), (True, 128), (False, 96)])
