@@ -10,7 +10,13 @@ import torch.nn.functional as F
 from tests.numerics import relative_error
 from tests.prefill_cases import FLAGS, TOLERANCE
 from trtllm_kimi import fla
-from trtllm_kimi.fla import chunk_kda, fused_recurrent_kda
+from trtllm_kimi.fla import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
+from trtllm_kimi.ops.runtime.tiers import record_tiers
 
 RAW = dict.fromkeys(FLAGS, True)
 both = pytest.mark.parametrize("function", [chunk_kda, fused_recurrent_kda])
@@ -31,6 +37,12 @@ CALLS = {
     "negative eigenvalues": ((1, 19), RAW | {"allow_neg_eigval": True, "initial_state": None}),
     "no A_log": ((1, 19), RAW | {"A_log": None, "dt_bias": None}),
 }
+GDN_CALLS = [
+    "dense, activated",
+    "one token, fresh",
+    "packed, softplus, V first",
+    "negative eigenvalues",
+]
 
 
 def make_call(shape, options, device="cpu", dtype=torch.float32, sizes=(16, 32), heads=(1, 2)):
@@ -53,6 +65,16 @@ def make_call(shape, options, device="cpu", dtype=torch.float32, sizes=(16, 32),
     if "cu_seqlens" in call:
         call["cu_seqlens"] = torch.tensor(call["cu_seqlens"])
     return {name: x.to(device) if torch.is_tensor(x) else x for name, x in call.items()}
+
+
+def per_head(call):
+    """Return the call with one decay for each head: as the gated delta rule's, and as KDA's."""
+    gdn = call | {"g": call["g"][..., 0].clone()}
+    kda = call | {"g": call["g"][..., :1].expand_as(call["g"])}
+    if "dt_bias" in call:
+        bias = call["dt_bias"].view(call["g"].shape[2:])
+        gdn["dt_bias"], kda["dt_bias"] = bias[:, 0].clone(), bias[:, :1].expand_as(bias).flatten()
+    return gdn, kda
 
 
 def token_loop(call):
@@ -92,6 +114,32 @@ def test_matches_the_token_loop(function, name):
         assert result.dtype == torch.float32 and result.is_contiguous()
 
 
+@pytest.mark.parametrize("function", [chunk_gated_delta_rule, fused_recurrent_gated_delta_rule])
+@pytest.mark.parametrize("name", GDN_CALLS)
+def test_the_gated_delta_rule_matches_the_token_loop(function, name):
+    gdn, kda = per_head(make_call(*CALLS[name]))
+    for result, expected in zip(function(**gdn), token_loop(kda), strict=True):
+        assert relative_error(result, expected) < 1e-5
+
+
+def test_the_recurrent_gated_delta_rule_with_gk_or_with_neither_gate_nor_beta():
+    call = make_call((2, 5), {})
+    g, beta = call.pop("g"), call.pop("beta")
+    for given, meant in (
+        ({"gk": g, "beta": beta}, {"g": g, "beta": beta}),
+        ({}, {"g": 0 * g, "beta": beta**0}),
+    ):
+        out, _ = fused_recurrent_gated_delta_rule(**call, **given)
+        assert relative_error(out, token_loop(call | meant)[0]) < 1e-5
+
+
+@both
+def test_k3s_padded_a_log(function):
+    call = make_call((1, 5), RAW | {"lower_bound": -5.0})
+    out, _ = function(**call | {"A_log": F.pad(call["A_log"], (0, 126))})
+    assert relative_error(out, token_loop(call)[0]) < 1e-5
+
+
 @both
 def test_any_strides_and_no_final_state_by_default(function):
     call = make_call((2, 5), {})
@@ -120,14 +168,22 @@ def test_older_name_for_the_state_layout(function):
     assert torch.equal(function(**call)[1], expected)
 
 
-@both
-def test_gradients_are_refused_by_name(function):
+@pytest.mark.parametrize(("function", "name"), [(chunk_kda, "A_log"), (fused_recurrent_kda, "q")])
+def test_gradients_are_refused_by_name(function, name):
     call = make_call((1, 5), RAW)
-    call["A_log"].requires_grad_()
-    with pytest.raises(NotImplementedError, match="gradients are needed for A_log"):
+    call[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"gradients are needed for {name}"):
         function(**call)
     with torch.no_grad():
         assert not function(**call)[0].requires_grad
+
+
+def test_the_recurrent_functions_take_parameters_outside_no_grad():
+    gdn, kda = per_head(make_call((2, 1), RAW))
+    for function, call in ((fused_recurrent_gated_delta_rule, gdn), (fused_recurrent_kda, kda)):
+        parameters = {name: torch.nn.Parameter(call[name]) for name in ("A_log", "dt_bias")}
+        out, _ = function(**call | parameters)
+        assert not out.requires_grad and relative_error(out, token_loop(kda)[0]) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -147,6 +203,11 @@ def test_gradients_are_refused_by_name(function):
             {"use_graph": True, "max_num_seqs": 3, "cu_seqlens": torch.tensor([0, 10])},
             "max_num_seqs is 3",
         ),
+        (chunk_gated_delta_rule, {}, r"g must have shape \[2, 5, 2\]"),
+        (chunk_gated_delta_rule, {"use_gate_in_kernel": True, "A_log": None}, "needs g and A_log"),
+        (chunk_gated_delta_rule, {"lower_bound": -5.0}, "support: lower_bound"),
+        (fused_recurrent_gated_delta_rule, {"gv": torch.zeros(2, 5, 2, 32)}, "support: gv"),
+        (fused_recurrent_gated_delta_rule, {"gk": torch.zeros(2, 5, 2, 16)}, "g_with_gk"),
         (fused_recurrent_kda, {"ssm_state_indices": [0]}, "support: ssm_state_indices"),
         (fused_recurrent_kda, {"beta": torch.zeros(2, 5, 2, 32)}, "beta per value channel"),
     ],
@@ -156,10 +217,14 @@ def test_refusals_name_the_option(function, options, message):
         function(**make_call((2, 5), {}) | options)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("function", fla.__all__)
+def flas(function):
+    module = "kda" if function.endswith("kda") else "gated_delta_rule"
+    return getattr(pytest.importorskip(f"fla.ops.{module}"), function)
+
+
+@pytest.mark.parametrize("function", [name for name in fla.__all__ if name != "register"])
 def test_signatures_start_with_flas(function):
-    theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
+    theirs = flas(function)
 
     def positional(f):
         parameters = inspect.signature(f).parameters.values()
@@ -178,7 +243,7 @@ def k3_sized_call(function, name, device):
     call = make_call(*CALLS[name], device, torch.bfloat16, sizes=(128, 128), heads=(12, 12))
     if function == "chunk_kda" and call.get("lower_bound") == -5:
         call["safe_gate"] = True
-    return call
+    return call if function.endswith("kda") else per_head(call)[0]
 
 
 @pytest.mark.gpu
@@ -187,14 +252,62 @@ def k3_sized_call(function, name, device):
     [
         *(("chunk_kda", name) for name in CALLS if name.startswith(("dense", "packed", "neg"))),
         *(("fused_recurrent_kda", name) for name in CALLS if name != "no A_log"),
+        *(("chunk_gated_delta_rule", name) for name in GDN_CALLS if "one token" not in name),
+        *(("fused_recurrent_gated_delta_rule", name) for name in GDN_CALLS),
     ],
 )
 def test_matches_fla(function, name, monkeypatch):
     monkeypatch.setenv("FLA_FLASH_KDA", "0")
-    theirs = getattr(pytest.importorskip("fla.ops.kda"), function)
+    monkeypatch.setenv("FLA_TRTLLM_KIMI", "0")
+    theirs = flas(function)
     monkeypatch.setattr("triton.runtime.autotuner.Autotuner.run", run_first_config)
     call = k3_sized_call(function, name, "cuda")
     for got, expected in zip(getattr(fla, function)(**call), theirs(**call), strict=True):
         assert got.dtype == expected.dtype
         # Each side has its own rounding error.
         assert relative_error(got, expected) < 2**0.5 * TOLERANCE[torch.bfloat16]
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    """Our backend in copies of FLA's registries, which the test may add to."""
+    backends = pytest.importorskip("fla.backends")
+    for function in ("chunk_kda", "chunk_gated_delta_rule"):
+        registry = backends._function_registries[inspect.unwrap(flas(function))]
+        monkeypatch.setattr(registry, "_backends", dict(registry._backends))
+    fla.register()
+    fla.register()
+    return backends
+
+
+@pytest.mark.parametrize("function", ["chunk_kda", "chunk_gated_delta_rule"])
+def test_flas_registry_gives_us_what_we_take_and_its_next_backend_the_rest(
+    registered, function, monkeypatch, caplog
+):
+    theirs = flas(function)
+    registered.register(theirs, priority=3)(lambda *args, **kwargs: "passed on")
+    gdn, kda = per_head(make_call((2, 5), RAW))
+    call = kda if function == "chunk_kda" else gdn
+    for _ in range(2):
+        assert relative_error(theirs(**call)[0], token_loop(kda)[0]) < 1e-5
+        assert theirs(**call | {"v": call["v"].clone().requires_grad_()}) == "passed on"
+    assert caplog.text.count("gradients are needed for v") == 1
+    assert theirs(**call, return_intermediate_states=True) == "passed on"
+    assert theirs(**call, a_newer_option=1) == "passed on"
+    monkeypatch.setenv("FLA_TRTLLM_KIMI", "0")
+    assert theirs(**call) == "passed on"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", ["chunk_kda", "chunk_gated_delta_rule"])
+def test_training_goes_on_working_once_we_are_registered(registered, function, monkeypatch):
+    monkeypatch.setattr("triton.runtime.autotuner.Autotuner.run", run_first_config)
+    call = k3_sized_call(function, "dense, activated", "cuda")
+    call["v"].requires_grad_()
+    with record_tiers() as tiers:
+        out, _ = flas(function)(**call)
+        assert not tiers and out.grad_fn is not None
+        with torch.no_grad():
+            ours, _ = flas(function)(**call)
+    assert list(tiers) == ["kda_prefill"]
+    assert relative_error(ours, out) < 2**0.5 * TOLERANCE[torch.bfloat16]
