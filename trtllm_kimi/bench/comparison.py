@@ -39,11 +39,13 @@ class Contender:
     Attributes:
         prepare: Does the untimed work on a case's inputs, and returns the timed work.
         tier: The tier, if this is one of the project's own kernels.
+        is_yardstick: It does other work than the case asks for, so its results are not compared.
     """
 
     name: str
     prepare: Callable[[Any], Call]
     tier: Tier | None = None
+    is_yardstick: bool = False
 
 
 def each_tier(prepare: Callable[[Any], Call], suffix: str = "") -> list[Contender]:
@@ -163,6 +165,8 @@ def _check(
         got = contender.prepare(inputs)()
     if contender.tier is not None and not any(contender.tier in tiers for tiers in taken.values()):
         raise Unavailable("the op does not take this tier here")
+    if contender.is_yardstick:
+        return
     result.errors = [_relative_error(*pair) for pair in zip(got, expected, strict=True)]
     if not all(error <= tolerance for error in result.errors):
         errors = ", ".join(f"{error:.2%}" for error in result.errors)

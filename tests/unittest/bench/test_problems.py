@@ -1,5 +1,7 @@
 """The suites' inputs, exact results and calls of our ops, at sizes that a CPU can check."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from trtllm_kimi.ops.mla.latent import FP8
 
 CPU = torch.device("cpu")
 SMALL = kda_problem.Shape(2, (70, 0, 3), head_size=16)
+ONE_ROW = kda_problem.Shape(1, (20,), head_size=16)
 
 
 @pytest.mark.parametrize("regime", ["FAST", "PARALLEL_KEYS", "SOFTPLUS"])
@@ -44,10 +47,15 @@ def test_regimes_decay_as_documented(regime, first_channel, last_channel):
     [
         (kda_problem.kda_case(SMALL, kda_problem.SLOW), kda_contenders.ours_with_plan),
         (kda_problem.kda_case(SMALL, kda_problem.FAST), kda_contenders.ours_preactivated),
-        (kda_pipeline.pipeline_case(heads=1, tokens=20), kda_pipeline.ours),
+        (kda_pipeline.pipeline_case(SMALL), kda_pipeline.ours),
+        (kda_pipeline.pipeline_case(SMALL), kda_pipeline.THREE_OPS.prepare),
+        (
+            kda_problem.kda_case(ONE_ROW, kda_problem.SLOW),
+            partial(kda_contenders.ours_with_snapshots, count=3),
+        ),
         (mla_problem.mla_case(mla_problem.Shape(3, (70, 5), 2, 16)), mla_contenders.ours),
     ],
-    ids=["planned", "preactivated", "pipeline", "mla"],
+    ids=["planned", "preactivated", "pipeline", "three ops", "snapshots", "mla"],
 )
 def test_our_calls_solve_their_cases(case, prepare):
     expected = case.expected(case.make_inputs(CPU))

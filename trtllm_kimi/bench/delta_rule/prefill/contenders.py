@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trtllm_kimi.bench import peers
-from trtllm_kimi.bench.comparison import Call, Contender
+from trtllm_kimi.bench.comparison import Call, Contender, Unavailable
 from trtllm_kimi.bench.delta_rule.prefill.problem import KdaProblem
 from trtllm_kimi.ops.delta_rule.inputs import activate
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
@@ -26,7 +26,7 @@ def our_rows(problem: KdaProblem) -> dict[str, Any]:
 
 def our_keywords(problem: KdaProblem) -> dict[str, Any]:
     """Return all of `kda_prefill`'s arguments but the per-token ones, with no plan."""
-    return our_rows(problem) | _gate(problem) | {"state_pool": problem.states}
+    return our_rows(problem) | _preamble(problem) | {"state_pool": problem.states}
 
 
 def ours(problem: KdaProblem, **extra: Any) -> Call:
@@ -38,6 +38,16 @@ def ours(problem: KdaProblem, **extra: Any) -> Call:
 def ours_with_plan(problem: KdaProblem) -> Call:
     """As a layer calls it, with the step's plan."""
     return ours(problem, plan=KdaPrefillPlan.build(problem.lengths, problem.states.device))
+
+
+def ours_with_snapshots(problem: KdaProblem, count: int) -> Call:
+    """On one sequence, with evenly spaced snapshots. The last stands for the final state."""
+    [length], device = problem.lengths, problem.states.device
+    pool = problem.states.repeat(count + 1, 1, 1, 1)
+    slots = torch.arange(1, count + 1, device=device)[None]
+    snapshots = {"snapshot_positions": slots * length // count, "snapshot_indices": slots}
+    call = ours(problem, state_pool=pool, **snapshots)
+    return lambda: (call()[0], pool[-1:])
 
 
 def ours_preactivated(problem: KdaProblem) -> Call:
@@ -52,8 +62,7 @@ def ours_preactivated(problem: KdaProblem) -> Call:
 def fla_keywords(problem: KdaProblem) -> dict[str, Any]:
     """Return all of `chunk_kda`'s arguments but the per-token ones."""
     return {
-        **dict.fromkeys(_PREAMBLE_FLAGS, True),
-        **_gate(problem),
+        **_preamble(problem),
         "safe_gate": problem.inputs.lower_bound is not None,
         "initial_state": problem.states,
         "output_final_state": True,
@@ -62,8 +71,10 @@ def fla_keywords(problem: KdaProblem) -> dict[str, Any]:
     }
 
 
-def _gate(problem: KdaProblem) -> dict[str, Any]:
-    return {name: getattr(problem.inputs, name) for name in ("A_log", "dt_bias", "lower_bound")}
+def _preamble(problem: KdaProblem) -> dict[str, Any]:
+    inputs = problem.inputs
+    flags = dict(zip(_PREAMBLE_FLAGS, (True, True, inputs.use_beta_sigmoid), strict=True))
+    return flags | {name: getattr(inputs, name) for name in ("A_log", "dt_bias", "lower_bound")}
 
 
 def _fla(problem: KdaProblem) -> Call:
@@ -73,6 +84,8 @@ def _fla(problem: KdaProblem) -> Call:
 
 
 def _flash_kda(problem: KdaProblem) -> Call:
+    if not problem.inputs.use_beta_sigmoid:
+        raise Unavailable("it takes only a raw beta")
     ops, inputs, states = peers.vllm_ops("_flashkda_C"), problem.inputs, problem.states
     assert inputs.dt_bias is not None
     tokens = [tensor[None] for tensor in inputs[:5]]
@@ -100,7 +113,7 @@ def _cudnn(problem: KdaProblem) -> Call:
         "initial_state": problem.states,
         "output_final_state": True,
         "use_qk_l2norm_in_kernel": True,
-        "use_beta_sigmoid_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": inputs.use_beta_sigmoid,
         "safe_gate": True,
         "gate_lower_bound": inputs.lower_bound,
         "a_log": inputs.A_log,
@@ -110,6 +123,12 @@ def _cudnn(problem: KdaProblem) -> Call:
     return lambda: attend(*tokens, cu_seqlens, **keywords)
 
 
+def _flash_kda_with_k3_gate(problem: KdaProblem) -> Call:
+    return _flash_kda(problem._replace(inputs=problem.inputs._replace(lower_bound=-5.0)))
+
+
 FLA = Contender("FLA", _fla)
 FLASH_KDA = Contender("FlashKDA", _flash_kda)
+# It has no softplus gate.
+FLASH_KDA_BOUNDED = Contender("FlashKDA, K3's gate", _flash_kda_with_k3_gate, is_yardstick=True)
 CUDNN = Contender("cuDNN", _cudnn)

@@ -11,7 +11,9 @@ from trtllm_kimi.bench.delta_rule.prefill import problem as kda_problem
 from trtllm_kimi.bench.delta_rule.prefill.contenders import fla_keywords, ours
 from trtllm_kimi.bench.delta_rule.prefill.problem import KdaProblem, Shape
 
-_HEADS, _KEY_HEADS = 32, 16
+# Key and value heads: the whole layer, and a rank of eight.
+_HEADS = ((16, 32), (2, 8))
+_LENGTHS = ((1024,) * 8, (8192,), (32768,), (512,))
 
 
 def benchmarks() -> list[Benchmark]:
@@ -19,8 +21,8 @@ def benchmarks() -> list[Benchmark]:
     return [
         Comparison(
             "prefill",
-            "GDN prefill, 16 key heads",
-            [_case(Shape(_HEADS, lengths)) for lengths in ((8192,), (1024,) * 8)],
+            "GDN prefill, by key / value heads",
+            [_case(keys, Shape(heads, lengths)) for keys, heads in _HEADS for lengths in _LENGTHS],
             [*each_tier(ours), Contender("FLA", _fla)],
             tolerance=0.02,
             ratios=[("hopper", "FLA"), ("triton", "FLA")],
@@ -28,22 +30,26 @@ def benchmarks() -> list[Benchmark]:
     ]
 
 
-def _case(shape: Shape) -> Case:
-    size = shape.head_size
-    token = 2 * (2 * _KEY_HEADS * size + 2 * _HEADS * (size + 1))
-    moved = sum(shape.lengths) * token + len(shape.lengths) * _HEADS * 2 * size * size * 4
-    return Case(str(shape), functools.partial(_problem, shape), kda_problem.exact_results, moved)
+def _case(key_heads: int, shape: Shape) -> Case:
+    heads, size = shape.heads, shape.head_size
+    token = 2 * (2 * key_heads * size + 2 * heads * (size + 1))
+    moved = sum(shape.lengths) * token + len(shape.lengths) * heads * 2 * size * size * 4
+    name, make = (
+        str(shape).replace("H", f"H{key_heads}/"),
+        functools.partial(_problem, key_heads, shape),
+    )
+    return Case(name, make, kda_problem.exact_results, moved)
 
 
-def _problem(shape: Shape, device: torch.device) -> KdaProblem:
+def _problem(key_heads: int, shape: Shape, device: torch.device) -> KdaProblem:
     """Cut a KDA problem down to grouped keys and one gate a head, from slow to fast."""
     problem = kda_problem.make_problem(shape, kda_problem.SOFTPLUS, device)
     q, k, _, g = problem.inputs[:4]
     inputs = problem.inputs._replace(
-        q=q[:, :_KEY_HEADS].contiguous(),
-        k=k[:, :_KEY_HEADS].contiguous(),
+        q=q[:, :key_heads].contiguous(),
+        k=k[:, :key_heads].contiguous(),
         g=g[..., 0].contiguous(),
-        dt_bias=torch.linspace(-10, 2, _HEADS, device=device),
+        dt_bias=torch.linspace(-10, 2, shape.heads, device=device),
     )
     return problem._replace(inputs=inputs)
 

@@ -25,6 +25,7 @@ class Regime:
         noise: The standard deviation of the raw gate.
         key_cosine: The mean cosine between a head's keys.
         beta_logit: The raw beta of every token, or None for a standard normal.
+        beta: If given, every token has this very beta, in float32, and no sigmoid is applied.
         flipping: Each value is the negative of the one before.
     """
 
@@ -33,6 +34,7 @@ class Regime:
     lower_bound: float | None = -5.0
     key_cosine: float = 0.0
     beta_logit: float | None = None
+    beta: float | None = None
     flipping: bool = False
 
 
@@ -102,6 +104,9 @@ def make_problem(
     A_log = torch.zeros(heads, device=device)
     dt_bias = torch.linspace(*regime.bias, size, device=device).repeat(heads)
     inputs = KdaInputs(q, k, v, g, beta, A_log, dt_bias, regime.lower_bound, size**-0.5, True, True)
+    if regime.beta is not None:
+        ready = torch.full_like(beta, regime.beta, dtype=torch.float32)
+        inputs = inputs._replace(beta=ready, use_beta_sigmoid=False)
     states = 0.1 * randn(len(shape.lengths), heads, size, size, dtype=torch.float32)
     return KdaProblem(inputs, states, shape.lengths)
 

@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Sequence
 
 from trtllm_kimi.bench.benchmark import Benchmark
-from trtllm_kimi.bench.comparison import Case, Comparison, each_tier
+from trtllm_kimi.bench.comparison import Case, Comparison, Contender, each_tier
 from trtllm_kimi.bench.delta_rule.prefill import pipeline as kda_pipeline
 from trtllm_kimi.bench.delta_rule.prefill import problem as kda_problem
 from trtllm_kimi.bench.delta_rule.prefill.contenders import (
     CUDNN,
     FLA,
     FLASH_KDA,
+    FLASH_KDA_BOUNDED,
     ours,
     ours_preactivated,
     ours_with_plan,
+    ours_with_snapshots,
 )
 from trtllm_kimi.bench.delta_rule.prefill.problem import (
     FAST,
@@ -26,6 +29,7 @@ from trtllm_kimi.bench.delta_rule.prefill.problem import (
     kda_case,
 )
 from trtllm_kimi.bench.results import Metric
+from trtllm_kimi.ops.runtime.tiers import Tier
 
 SHAPES = (
     Shape(96, (8192,)),
@@ -53,6 +57,12 @@ _ONE_KEY = {
     "one key": kda_problem.ONE_KEY,
     "one key, flipping values": dataclasses.replace(kda_problem.ONE_KEY, flipping=True),
 }
+# Every token all but mirrors the state in its key, so no error ever fades.
+_REFLECTING = {
+    f"one key, beta 1.999, {name}": dataclasses.replace(regime, key_cosine=1.0, beta=1.999)
+    for name, regime in _REGIMES.items()
+    if "slow" in name
+}
 
 # Above any sound bf16 kernel's error, with near-parallel keys too.
 _compare = functools.partial(Comparison, tolerance=0.02)
@@ -79,9 +89,9 @@ def benchmarks() -> list[Benchmark]:
         _compare(
             "softplus",
             "KDA prefill, softplus gate",
-            _cases(_SAMPLE, SOFTPLUS),
-            [*tiers, FLA],
-            ratios=to_fla,
+            _cases(SHAPES, SOFTPLUS),
+            [*tiers, FLASH_KDA_BOUNDED, FLA],
+            ratios=[("hopper", FLASH_KDA_BOUNDED.name), *to_fla],
         ),
         _compare(
             "head-sizes",
@@ -99,9 +109,27 @@ def benchmarks() -> list[Benchmark]:
         _compare(
             "pipeline",
             "KDA from projected inputs to normed output",
-            [kda_pipeline.pipeline_case(heads, 8192) for heads in (96, 12)],
-            [*each_tier(kda_pipeline.ours), kda_pipeline.FLA],
-            ratios=to_fla,
+            [kda_pipeline.pipeline_case(shape) for shape in SHAPES],
+            [
+                *each_tier(kda_pipeline.ours),
+                kda_pipeline.THREE_OPS,
+                kda_pipeline.BARE_FLASH_KDA,
+                kda_pipeline.FLA,
+            ],
+            ratios=[("hopper", kda_pipeline.BARE_FLASH_KDA.name), *to_fla],
+        ),
+        _compare(
+            "snapshots",
+            "KDA prefill by the number of snapshots",
+            _cases([Shape(12, (131072,))]),
+            [
+                Contender(
+                    f"hopper, {count}",
+                    functools.partial(ours_with_snapshots, count=count),
+                    Tier.HOPPER,
+                )
+                for count in (16, 512, 2048)
+            ],
         ),
         _compare(
             "errors",
@@ -112,10 +140,11 @@ def benchmarks() -> list[Benchmark]:
         ),
         Comparison(
             "one-key",
-            "KDA prefill where bf16 rounding adds up, H12 2048, output / state",
-            [kda_case(Shape(12, (2048,)), regime, name) for name, regime in _ONE_KEY.items()],
+            "KDA prefill where bf16 rounding adds up, 12 heads, output / state",
+            [kda_case(Shape(12, (2048,)), regime, name) for name, regime in _ONE_KEY.items()]
+            + [kda_case(Shape(12, (1024,)), regime, name) for name, regime in _REFLECTING.items()],
             everyone,
-            tolerance=1.0,
+            tolerance=math.inf,
             metric=Metric.ERROR,
         ),
         _compare("scratch", "KDA prefill", _cases(_ONE_PROMPT), everyone, metric=Metric.SCRATCH),
