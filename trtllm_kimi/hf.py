@@ -13,8 +13,6 @@ import torch
 from torch import nn
 
 from trtllm_kimi.log import warn_once
-from trtllm_kimi.ops.delta_rule.conv import causal_conv_prefill
-from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.delta_rule.step import kda_decode
 from trtllm_kimi.ops.mla.decode import mla_decode
@@ -205,18 +203,20 @@ class _KdaForward(_Forward):
         states: torch.Tensor,
         slots: torch.Tensor,
     ) -> torch.Tensor:
-        # The tuned kernel reads its four parameters in float32.
-        return kda_decode(
-            *map(self._heads, qkv),
-            **self._gates(x),
-            state_pool=states,
-            state_indices=slots,
-            conv_weight=self.layer.conv1d.weight[:, 0].float(),
-            conv_pool=windows,
-            output_gate=self._output_gate(x),
-            norm_weight=self.layer.o_norm.weight.float(),
-            norm_eps=self.layer.o_norm.variance_epsilon,
-        )
+        return kda_decode(*map(self._heads, qkv), **self._keywords(x, windows, states, slots))
+
+    def _keywords(
+        self, x: torch.Tensor, windows: torch.Tensor, states: torch.Tensor, slots: torch.Tensor
+    ) -> dict[str, Any]:
+        return self._gates(x) | {
+            "state_pool": states,
+            "state_indices": slots,
+            "conv_weight": self.layer.conv1d.weight[:, 0],
+            "conv_pool": windows,
+            "output_gate": self._output_gate(x),
+            "norm_weight": self.layer.o_norm.weight,
+            "norm_eps": self.layer.o_norm.variance_epsilon,
+        }
 
     def _prefill(
         self,
@@ -227,25 +227,15 @@ class _KdaForward(_Forward):
         slots: torch.Tensor,
         resumed: bool,
     ) -> torch.Tensor:
-        batch, norm = len(slots), self.layer.o_norm
-        length = len(x) // batch
-        rows: dict[str, Any] = {
-            "state_indices": slots,
-            "cu_seqlens": torch.arange(0, len(x) + 1, length, dtype=torch.int32, device=x.device),
-            "has_initial_states": torch.ones_like(slots, dtype=torch.bool) if resumed else None,
-        }
-        # Section by section, which saves concatenating the projections.
-        sections = zip(
-            qkv, self.layer.conv1d.weight[:, 0].chunk(3), windows.chunk(3, 1), strict=True
+        batch = len(slots)
+        length, tracing = len(x) // batch, torch.compiler.is_compiling()
+        return kda_prefill(
+            *map(self._heads, qkv),
+            **self._keywords(x, windows, states, slots),
+            cu_seqlens=torch.arange(0, len(x) + 1, length, dtype=torch.int32, device=x.device),
+            has_initial_states=torch.ones_like(slots, dtype=torch.bool) if resumed else None,
+            plan=None if tracing else KdaPrefillPlan.build([length] * batch, x.device),
         )
-        q, k, v = (
-            self._heads(causal_conv_prefill(part, weight, conv_pool=pool, **rows))
-            for part, weight, pool in sections
-        )
-        tracing = torch.compiler.is_compiling()
-        plan = None if tracing else KdaPrefillPlan.build([length] * batch, x.device)
-        out = kda_prefill(q, k, v, **self._gates(x), state_pool=states, **rows, plan=plan)
-        return gated_rms_norm(out, self._output_gate(x), norm.weight, eps=norm.variance_epsilon)
 
 
 class _MlaForward(_Forward):

@@ -26,7 +26,8 @@ DEVICE void load_window(const Params& p, Shared& shared) {
     const int first = p.first_conv_channel(input) + first_channel(p, task.head, tile_of(input));
     u16 values[HISTORY];
 #pragma unroll
-    for (int t = 0; t < HISTORY; ++t) values[t] = p.windows.read(slot, first + channel, t - HISTORY);
+    for (int t = 0; t < HISTORY; ++t)
+      values[t] = p.windows.read(slot, first + channel, t - HISTORY);
 #pragma unroll
     for (int t = 0; t < HISTORY; ++t) shared.window[input][t][channel] = values[t];
   }

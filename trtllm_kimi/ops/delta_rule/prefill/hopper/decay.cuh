@@ -48,7 +48,8 @@ DEVICE void store_summing_matrices(Shared& shared) {
     const auto negated = [](u32 block) { return block | (block & 0x04000400) << 5; };
     const u32 after = negated(sum_after());
     const u32 first_four = negated(sum_block([](int, int j) { return j < 4; }));
-    const u32 middle = (after & first_four) | sum_block([](int i, int j) { return 4 <= j && j <= i; });
+    const u32 last_four = sum_block([](int i, int j) { return 4 <= j && j <= i; });
+    const u32 middle = (after & first_four) | last_four;
     shared.summing[FROM_END][lane] = {after, 0, negated(SUM_ALL), after};
     shared.summing[FROM_MIDDLE][lane] = {middle, 0, 0, middle};
     shared.summing[FROM_NEXT_MIDDLE][lane] = {after, 0, first_four, 0};
@@ -117,9 +118,9 @@ struct SplitProducts {
   }
 };
 
-// Any decay: a pair is split at the middle of the later token's half of the chunk, so a factor spans
-// four tokens at most. To keep it in range, one token's decay counts here as 2^-24 at most, which
-// is float32's rounding. The state is read, written and decayed with the true decays.
+// Any decay: a pair is split at the middle of the later token's half of the chunk, so a factor that
+// grows spans three tokens at most, or four for a key. To keep it in range, a token's decay stops
+// here at 2^-24, float32's rounding. The state is read, written and decayed with the true decays.
 struct HalvedProducts {
   static constexpr u32 LEAST_DECAYS = 0xee00ee00;  // -24 * DECAY_UNIT in fp16, twice
   Pairs pairs = {};

@@ -1,5 +1,5 @@
-// The gated RMSNorm, on the outputs' way from their stage to global memory. One warp, in which eight
-// lanes share a token.
+// The gated RMSNorm, on the outputs' way from their stage to global memory. One warp, in which
+// eight lanes share a token.
 #pragma once
 #include "stage.cuh"
 
@@ -16,7 +16,8 @@ struct OutputGates {
   static DEVICE int token(int round) { return 4 * round + lane_index() / 8; }
   static DEVICE int octet(int half) { return 8 * half + lane_index() % 8; }
   static DEVICE uint4* spot(Rows rows, const Task& task, Cursor at, int round) {
-    u16* first = rows.at(task.origin + at.position + token(0), task.head * HEAD_SIZE + 8 * octet(0));
+    const int channel = task.head * HEAD_SIZE + 8 * octet(0);
+    u16* first = rows.at(task.origin + at.position + token(0), channel);
     return reinterpret_cast<uint4*>(first + 4 * round * rows.pitch);
   }
 

@@ -77,7 +77,7 @@ struct Shared {
   u8 tiles[STAGES][2 * HALF_PITCH];
   Side sides[STAGES];
   float4 half_taps[CONV ? 3 : 1][CONV ? 4 : 1][CONV ? 32 : 1];  // [k, q, v][channel % 4][lane]
-  u16 window[CONV ? 3 : 1][CONV ? HISTORY : 1][CONV ? HEAD_SIZE : 8];  // the row's initial one, like `history`
+  u16 window[CONV ? 3 : 1][CONV ? HISTORY : 1][CONV ? HEAD_SIZE : 8];  // the row's initial one
   float4 half_norm_weight[NORM ? HEAD_SIZE / 4 : 1];
   u8 relay[RECURRENCE_WARPS][1024];  // between the state's layouts in registers and in the pool
   Mbarrier prepared[STAGES], consumed[STAGES];

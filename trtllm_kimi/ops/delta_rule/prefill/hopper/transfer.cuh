@@ -40,7 +40,8 @@ DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor a
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
     tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
-             {first_channel(p, task.head, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)}, landed);
+             {first_channel(p, task.head, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)},
+             landed);
 }
 
 // Into L2, since the warp will wait for them.
