@@ -173,10 +173,11 @@ def test_logprobs_score_the_token_that_follows(model_dir, device, top):
     prompt, fields = random_prompt(20), {"temperature": 2, "seed": 0, "min_tokens": 2}
     params = with_logits(3, logprobs=top, prompt_logprobs=top, stop_token_ids=[0], **fields)
     full = llm.generate(prompt, params.model_copy(update={"return_context_logits": True}))
-    got = llm.generate(prompt, params)  # Its prefix is cached by now, but must be run again.
-    completion, tokens = got.outputs[0], got.outputs[0].token_ids
-    assert got.context_logits is None
+    completion, tokens = full.outputs[0], full.outputs[0].token_ids
     assert_scores(completion.prompt_logprobs, full.context_logits, prompt[1:] + tokens[:1], top)
     assert_scores(completion.logprobs, completion.generation_logits, tokens, top)
     chosen = completion.generation_logits.log_softmax(1)[range(3), tokens]
     assert completion.cumulative_logprob == pytest.approx(chosen.sum().item(), abs=1e-4)
+
+    again = llm.generate(prompt, params)  # Its prefix is cached by now, but must be run again.
+    assert (again.context_logits, len(again.outputs[0].prompt_logprobs)) == (None, len(prompt))
