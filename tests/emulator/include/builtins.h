@@ -63,6 +63,7 @@ T __ldcg(const T* pointer) {
   return __ldg(pointer);
 }
 
+inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
 inline void __threadfence() {}
 inline void __syncthreads() {
   emu::sync(emu::self->block->barrier, emu::launch.threads, "__syncthreads");

@@ -30,8 +30,10 @@ struct Groups {
 
   void commit() { ends.push_back(actions.size()); }
   void wait(size_t pending) {
-    if (ends.size() <= pending) return;
-    for (; done < ends[ends.size() - 1 - pending]; ++done) Action(std::move(actions[done]))();
+    if (ends.size() > pending) finish(ends[ends.size() - 1 - pending]);
+  }
+  void finish(size_t end) {
+    for (; done < end; ++done) Action(std::move(actions[done]))();
   }
 };
 
@@ -71,7 +73,7 @@ struct Block {
   char* shared;
   std::vector<Thread> threads;
   std::vector<Warp> warps;
-  Barrier barrier;
+  Barrier barrier, named_barriers[16];
 };
 
 struct Cluster {

@@ -95,6 +95,13 @@ template <int PENDING>
 void cp_async_wait() {
   emu::self->copies.wait(PENDING);
 }
+inline void cp_async_arrive(Mbarrier& landed) {
+  emu::Thread* thread = emu::self;
+  emu::loads_in_flight.push_back([=, &landed, end = thread->copies.actions.size()] {
+    thread->copies.finish(end);
+    landed.update(thread->block, 1, 0);
+  });
+}
 
 inline void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
   emu::check_global(from, bytes, 16);
@@ -109,6 +116,9 @@ inline void prefetch_tensor_map(const TensorMap&) {}
 
 enum CachePolicy { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST, BACK_TO_NORMAL };
 
+inline void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed, CachePolicy) {
+  bulk_load(to, from, bytes, landed);
+}
 inline void bulk_prefetch(const void* from, u32 bytes, CachePolicy) { bulk_prefetch(from, bytes); }
 template <class T>
 T load_global(const T* from, CachePolicy) {

@@ -54,6 +54,12 @@ inline u32 max_f16(u32 pair, u32 other) {
   return pack_f16(fmaxf(a.x, b.x), fmaxf(a.y, b.y));
 }
 
+template <int WHICH>
+u32 scale_bf16(u32 pair, u32 factors) {
+  const float factor = emu::from_bf16(factors >> 16 * WHICH);
+  return pack_bf16(emu::from_bf16(pair) * factor, emu::from_bf16(pair >> 16) * factor);
+}
+
 inline void e4m3_to_f16(u32 four, u32& low, u32& high) {
   low = pack_f16(emu::from_e4m3(four), emu::from_e4m3(four >> 8));
   high = pack_f16(emu::from_e4m3(four >> 16), emu::from_e4m3(four >> 24));

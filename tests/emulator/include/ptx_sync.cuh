@@ -66,6 +66,9 @@ inline void fence_barrier_init() {}
 inline void fence_async_shared() {}
 
 inline void warp_barrier(u32) { __syncwarp(); }
+inline void named_barrier(u32 id, u32 threads) {
+  emu::sync(emu::self->block->named_barriers[id], threads, "a named barrier");
+}
 inline bool elect_one() { return __syncwarp(), emu::lane() == 0; }
 
 inline u32 cluster_rank() { return emu::self->block->rank; }

@@ -47,6 +47,17 @@ DEVICE float2 unpack_f16(u32 pair) {
   return d;
 }
 
+// Multiplies a pair by the first or second of two factors. Subnormals are kept.
+template <int WHICH>
+DEVICE u32 scale_bf16(u32 pair, u32 factors) {
+  u32 d;
+  asm("{.reg .b16 f<2>; .reg .b32 both; mov.b32 {f0, f1}, %2; mov.b32 both, {f%3, f%3};"
+      " mul.rn.bf16x2 %0, %1, both;}"
+      : "=r"(d)
+      : "r"(pair), "r"(factors), "n"(WHICH));
+  return d;
+}
+
 // Widens four E4M3 values to two fp16 pairs, exactly.
 DEVICE void e4m3_to_f16(u32 four, u32& low, u32& high) {
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"

@@ -17,6 +17,11 @@ template <int PENDING>
 DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
+// One of the barrier's arrivals, made once this thread's copies so far have landed.
+DEVICE void cp_async_arrive(Mbarrier& landed) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&landed))
+               : "memory");
+}
 
 // Contiguous copies by the bulk engine; addresses and sizes are multiples of 16.
 DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
@@ -41,6 +46,12 @@ enum CachePolicy : u64 {
   BACK_TO_NORMAL = 0x16f0000000000000,
 };
 
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed, CachePolicy policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(u64(policy))
+               : "memory");
+}
 DEVICE void bulk_prefetch(const void* from, u32 bytes, CachePolicy policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
                ::"l"(from), "r"(bytes), "l"(u64(policy)));

@@ -52,9 +52,22 @@ constexpr char WGMMA_FLAG[] = {TAKEN ? ',' : ' ', TAKEN ? '0' + M : ' ', 0};
 #define REGS48 REGS40 ",%20,%21,%22,%23"
 #define REGS56 REGS48 ",%24,%25,%26,%27"
 #define REGS64 REGS56 ",%28,%29,%30,%31"
-#define REGS80 REGS64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define REGS96 REGS80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define REGS128 REGS96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define REGS72 REGS64 ",%32,%33,%34,%35"
+#define REGS80 REGS72 ",%36,%37,%38,%39"
+#define REGS88 REGS80 ",%40,%41,%42,%43"
+#define REGS96 REGS88 ",%44,%45,%46,%47"
+#define REGS104 REGS96 ",%48,%49,%50,%51"
+#define REGS112 REGS104 ",%52,%53,%54,%55"
+#define REGS120 REGS112 ",%56,%57,%58,%59"
+#define REGS128 REGS120 ",%60,%61,%62,%63"
+#define REGS136 REGS128 ",%64,%65,%66,%67"
+#define REGS144 REGS136 ",%68,%69,%70,%71"
+#define REGS152 REGS144 ",%72,%73,%74,%75"
+#define REGS160 REGS152 ",%76,%77,%78,%79"
+#define REGS168 REGS160 ",%80,%81,%82,%83"
+#define REGS176 REGS168 ",%84,%85,%86,%87"
+#define REGS184 REGS176 ",%88,%89,%90,%91"
+#define REGS192 REGS184 ",%92,%93,%94,%95"
 #define ACC8 FOUR(0)
 #define ACC16 ACC8, FOUR(4)
 #define ACC24 ACC16, FOUR(8)
@@ -63,9 +76,22 @@ constexpr char WGMMA_FLAG[] = {TAKEN ? ',' : ' ', TAKEN ? '0' + M : ' ', 0};
 #define ACC48 ACC40, FOUR(20)
 #define ACC56 ACC48, FOUR(24)
 #define ACC64 ACC56, FOUR(28)
-#define ACC80 ACC64, FOUR(32), FOUR(36)
-#define ACC96 ACC80, FOUR(40), FOUR(44)
-#define ACC128 ACC96, FOUR(48), FOUR(52), FOUR(56), FOUR(60)
+#define ACC72 ACC64, FOUR(32)
+#define ACC80 ACC72, FOUR(36)
+#define ACC88 ACC80, FOUR(40)
+#define ACC96 ACC88, FOUR(44)
+#define ACC104 ACC96, FOUR(48)
+#define ACC112 ACC104, FOUR(52)
+#define ACC120 ACC112, FOUR(56)
+#define ACC128 ACC120, FOUR(60)
+#define ACC136 ACC128, FOUR(64)
+#define ACC144 ACC136, FOUR(68)
+#define ACC152 ACC144, FOUR(72)
+#define ACC160 ACC152, FOUR(76)
+#define ACC168 ACC160, FOUR(80)
+#define ACC176 ACC168, FOUR(84)
+#define ACC184 ACC176, FOUR(88)
+#define ACC192 ACC184, FOUR(92)
 WGMMA(8, 4, 5, 6, 7, 8, 9, 10, 11)
 WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 WGMMA(24, 12, 13, 14, 15, 16, 17, 18, 19)
@@ -74,9 +100,22 @@ WGMMA(40, 20, 21, 22, 23, 24, 25, 26, 27)
 WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
 WGMMA(56, 28, 29, 30, 31, 32, 33, 34, 35)
 WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
+WGMMA(72, 36, 37, 38, 39, 40, 41, 42, 43)
 WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
+WGMMA(88, 44, 45, 46, 47, 48, 49, 50, 51)
 WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+WGMMA(104, 52, 53, 54, 55, 56, 57, 58, 59)
+WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
+WGMMA(120, 60, 61, 62, 63, 64, 65, 66, 67)
 WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
+WGMMA(136, 68, 69, 70, 71, 72, 73, 74, 75)
+WGMMA(144, 72, 73, 74, 75, 76, 77, 78, 79)
+WGMMA(152, 76, 77, 78, 79, 80, 81, 82, 83)
+WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
+WGMMA(168, 84, 85, 86, 87, 88, 89, 90, 91)
+WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
+WGMMA(184, 92, 93, 94, 95, 96, 97, 98, 99)
+WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
 
 // A batch is: fence (after registers that it uses were written), wgmmas, commit; and later wait.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -65,6 +65,10 @@ DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;"
 
 // __syncwarp for a converged warp, on a named barrier of its own, 1 to 15.
 DEVICE void warp_barrier(u32 id) { asm volatile("bar.sync %0, 32;" ::"r"(id) : "memory"); }
+// The same for `threads` threads, in whole warps.
+DEVICE void named_barrier(u32 id, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
