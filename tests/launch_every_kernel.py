@@ -5,7 +5,7 @@ For `tests.cross_compile`: the tensors hold nothing, and the results are not rea
 
 import torch
 
-from trtllm_kimi.ops import attention_residual
+from trtllm_kimi.ops import Mxfp4Experts, attention_residual, routed_experts
 from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
 from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
 from trtllm_kimi.ops.delta_rule.prefill import kda_prefill
@@ -85,10 +85,18 @@ def mla_ops(dtype, decode_heads):
     mla_context(*context, *bounds, total_kv_len=256, softmax_scale=0.1, out=out)
 
 
+def expert_ops():
+    shapes = (384, 1792), (384, 112), (384, 1792), (384, 112), (3584, 192), (3584, 12)
+    experts = Mxfp4Experts.pack(*(torch.zeros(1, *shape, dtype=torch.uint8) for shape in shapes))
+    for tokens in (ROWS, 256):
+        routed_experts(bf16(tokens, 3584), experts, int32(tokens, 2), torch.empty(tokens, 2))
+
+
 if __name__ == "__main__":
     kda_ops()
     mla_ops(FP8, decode_heads=(12, 96))
     mla_ops(torch.bfloat16, decode_heads=(12,))
+    expert_ops()
     quantize_rows(bf16(ROWS, 7168))
     row = bf16(7168)
     attention_residual(bf16(ROWS, 7168), bf16(8, ROWS, 7168), row, row, output_norm_weight=row)

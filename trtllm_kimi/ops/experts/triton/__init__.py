@@ -1,0 +1,1 @@
+"""The portable kernels. Importing one imports Triton."""
