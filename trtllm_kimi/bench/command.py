@@ -18,6 +18,7 @@ logger = logging.getLogger("trtllm_kimi.bench")
 
 # Each module of this package has `benchmarks() -> list[Benchmark]`, and is imported on demand.
 SUITES = {
+    "experts": "experts.suite",
     "gdn": "delta_rule.prefill.gdn",
     "host-time": "host_time",
     "kda-decode": "delta_rule.step.suite",
