@@ -41,3 +41,16 @@ def require_parameters(function: Any, needed: Collection[str], known: Collection
         raise HostMismatchError(f"{label} lacks the parameters {', '.join(missing)}")
     if unknown := sorted(parameters - {*needed, *known}):
         raise HostMismatchError(f"{label} has the unknown parameters {', '.join(unknown)}")
+
+
+def require_overrides(subclass: type) -> None:
+    """Check that each method which `subclass` overrides takes the parameters of the host's."""
+    ours = [each for each in subclass.__mro__ if each.__module__ == subclass.__module__]
+    hosts = [each for each in subclass.__mro__ if each not in ours]
+    for name in {name for each in ours for name in vars(each)} - {"__init__"}:
+        method = getattr(subclass, name)
+        original = next((getattr(each, name) for each in hosts if name in vars(each)), None)
+        if inspect.isroutine(method) and original is not None:
+            parameters = inspect.signature(method).parameters
+            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+                require_parameters(original, parameters.keys() - {"self"})

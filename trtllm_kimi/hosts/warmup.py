@@ -21,7 +21,7 @@ from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
 PREFILL_LENGTHS = ((1,), (65, 3, 200), (2048,))
 DECODE_BATCHES = (1, 3, 16, 64)
-MLA_BATCHES_AND_PAGES = ((1, 64), (3, 5), (65, 2))
+MLA_BATCHES_AND_TOKENS = ((1, 4096), (3, 320), (65, 256))
 # Relative L2 error. Right kernels stay below 0.01 in bf16 and 0.03 in FP8; faults give 0.1 and up.
 _LIMIT, _FP8_LIMIT = 0.02, 0.05
 _POOLS = ("state_pool", "conv_pool")
@@ -75,21 +75,39 @@ def warm_decode(host: Host, inputs: Sequence[torch.Tensor], arguments: Mapping[s
     return warm(host, "kda_decode", (*inputs, *_pools(arguments)), cases, _given(arguments))
 
 
-def warm_mla(host: Host, q: torch.Tensor, kv_cache: torch.Tensor) -> bool:
-    """Warm `mla_decode` for such queries, or chains, and pages. Returns False if that must wait."""
+def warm_mla(
+    host: Host, q: torch.Tensor, kv_cache: torch.Tensor, ragged: bool = False, lse: bool = False
+) -> bool:
+    """Warm `mla_decode` for such queries, or chains, and pages. Returns False if that must wait.
 
-    def case(batch: int, pages: int) -> Sequence[torch.Tensor]:
-        random, capacity = Scratch(q.device), pages * kv_cache.shape[1]
+    With `ragged`, the chains of `q` are the longest.
+    """
+    page = kv_cache.shape[1]
+
+    def case(batch: int, tokens: int) -> Sequence[torch.Tensor]:
+        random, pages = Scratch(q.device), -(-tokens // page)
         ids = torch.arange(batch * pages, dtype=torch.int32, device=q.device).flip(0)
         table = ids.view(batch, 1, pages).repeat(1, 2, 1)[:, 0]  # Hosts' rows are not dense.
-        lengths = table.new_tensor([capacity - 7 * row % capacity for row in range(batch)])
+        lengths = table.new_tensor([tokens - 7 * row % 100 for row in range(batch)])
         scale = torch.full((1,), 0.07, device=q.device)
-        bmm1, bmm2 = (scale, scale) if q.dtype == FP8 else (0.07, 1.0)
-        tensors = random.rows(q, batch), random.rows(kv_cache, batch * pages), table, lengths
-        return (mla_decode(*tensors, bmm1_scale=bmm1, bmm2_scale=bmm2),)
+        options: dict[str, Any] = {"bmm1_scale": 0.07}
+        if q.dtype == FP8:
+            options = {"bmm1_scale": scale, "bmm2_scale": scale}
+        if ragged:
+            longest = q.shape[1]
+            counts = [longest, *(min(row % 4, longest) for row in range(1, batch))]
+            options["cu_seqlens"] = table.new_tensor([0, *accumulate(counts)])
+            options["max_query_len"] = longest
+            queries = random.rows(q.flatten(0, 1), sum(counts))
+        else:
+            queries = random.rows(q, batch)
+        if lse:
+            options["lse"] = scale.new_empty(queries.shape[:-1])
+        out = mla_decode(queries, random.rows(kv_cache, batch * pages), table, lengths, **options)
+        return (out, options["lse"]) if lse else (out,)
 
-    cases = [functools.partial(case, *size) for size in MLA_BATCHES_AND_PAGES]
-    return warm(host, "mla_decode", (q, kv_cache), cases)
+    cases = [functools.partial(case, *size) for size in MLA_BATCHES_AND_TOKENS]
+    return warm(host, "mla_decode", (q, kv_cache), cases, (ragged, lse))
 
 
 def warm(

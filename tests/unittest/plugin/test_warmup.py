@@ -25,7 +25,7 @@ def small_cases(monkeypatch):
     monkeypatch.setattr(warmup, "_warmed", set())
     monkeypatch.setattr(warmup, "PREFILL_LENGTHS", ((3, 2),))
     monkeypatch.setattr(warmup, "DECODE_BATCHES", (2,))
-    monkeypatch.setattr(warmup, "MLA_BATCHES_AND_PAGES", ((2, 1),))
+    monkeypatch.setattr(warmup, "MLA_BATCHES_AND_TOKENS", ((2, 100),))
     os.environ["TRTLLM_KIMI_SELF_CHECK"] = "on"
     return warmup
 
