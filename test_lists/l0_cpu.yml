@@ -15,10 +15,12 @@ l0_cpu:
   - unittest/attention_backend
   - unittest/bench
   - unittest/executor
+  - unittest/hosts
   - unittest/mamba
   - unittest/model
   - unittest/ops
   - unittest/plugin
+  - unittest/real_vllm
   - unittest/test_cli.py
   - unittest/test_docs.py
   - unittest/test_fla.py

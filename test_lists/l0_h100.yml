@@ -18,10 +18,12 @@ l0_h100:
   - unittest/attention_backend
   - unittest/bench
   - unittest/executor
+  - unittest/hosts
   - unittest/mamba
   - unittest/model
   - unittest/ops --ignore=unittest/ops/test_cross_compilation.py
   - unittest/plugin
+  - unittest/real_vllm
   - unittest/test_cli.py
   - unittest/test_fla.py
   - unittest/test_hf.py

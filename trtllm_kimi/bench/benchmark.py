@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -17,6 +18,10 @@ class Options:
     device: torch.device
     cases: str = ""
     contenders: str = ""
+    # The user's own model, for the suite that can serve one.
+    checkpoint: Path | None = None
+    engine_args: str = ""
+    prompts: tuple[str | tuple[int, ...], ...] = ()
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ import torch
 
 from trtllm_kimi.bench.benchmark import Benchmark, Options
 from trtllm_kimi.bench.report import Report, describe_machine
+from trtllm_kimi.commands.prompt_file import read_prompts
 
 logger = logging.getLogger("trtllm_kimi.bench")
 
@@ -29,6 +30,7 @@ SUITES = {
     "serving": "executor.serving",
     "tensorrt-llm": "hosts.tensorrt_llm",
     "transformers": "hosts.transformers",
+    "vllm": "hosts.vllm.suite",
     "whole-step": "layers.whole_step",
 }
 DEFAULT_SUITES = ("kda-prefill", "mla-decode")
@@ -57,6 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Path("bench-results"),
         metavar="DIR",
         help="folder for results.json, results.md and plots (default: %(default)s)",
+    )
+    own = parser.add_argument_group("your own model, for the vllm suite")
+    own.add_argument("--checkpoint", type=Path, metavar="DIR", help="in place of dummy weights")
+    own.add_argument(
+        "--engine-args",
+        default="",
+        metavar="FLAGS",
+        help="vllm serve's: --engine-args='-tp 8'",
+    )
+    own.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="compare the answers to these JSON lines"
     )
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--list", action="store_true", help="name the tables and stop")
@@ -118,7 +131,11 @@ def _check_and_measure(args: argparse.Namespace) -> Report:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     device = torch.device("cuda", torch.cuda.current_device())
-    options = Options(device, args.cases, args.contenders)
+    prompts = read_prompts(args.prompts) if args.prompts else []
+    frozen = tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
+    options = Options(
+        device, args.cases, args.contenders, args.checkpoint, args.engine_args, frozen
+    )
     for benchmark in benchmarks.values():
         benchmark.check(options)
     return measure(benchmarks, options, args.output)

@@ -1,0 +1,1 @@
+"""`bench vllm`: whole steps of the real vLLM, with the plugin off and on."""
