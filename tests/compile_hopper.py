@@ -27,7 +27,7 @@ def chosen_builds():
     builds = {}
 
     def note(variant, device):
-        builds[variant.source.path, *variant.defines.items()] = variant.source, variant.defines
+        builds[variant.source.path, str(variant.defines)] = variant.source, variant.defines
         return mock.Mock(resident_blocks=lambda: 8)
 
     with (
