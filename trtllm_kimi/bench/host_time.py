@@ -37,6 +37,7 @@ def calls(device: torch.device) -> dict[str, tuple[Callable[..., object], Keywor
         "prefill, 512 tokens": (kda_prefill, _prefill(512, device)),
         "prefill, 512 tokens, with a plan": (kda_prefill, _prefill(512, device) | {"plan": plan}),
         "prefill, 8192 tokens": (kda_prefill, _prefill(8192, device)),
+        "prefill, 8192 tokens, fused": (kda_prefill, _prefill(8192, device, fused=True)),
         "decode, fused": (kda_decode, make_step(StepShape(_HEADS, _BATCH), device)),
         "verify, fused": (kda_verify, make_step(StepShape(_HEADS, _BATCH, verified=4), device)),
         "MLA decode": (mla_decode, mla | {"bmm1_scale": SOFTMAX_SCALE}),

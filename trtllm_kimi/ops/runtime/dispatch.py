@@ -157,7 +157,7 @@ class _Entry:
         # A tensor given for a scalar was read by the checks, and may hold another value next time.
         if described is None or any(torch.is_tensor(x) and n in self._scalars for n, x in named):
             return Launcher.once(launches)
-        layout, tensors = described
+        key, tensors = described
         sources, allocate = tensors, None
         if result is not None and result is not kwargs.get(self._out):
             if any(result is tensor for tensor in tensors):
@@ -174,7 +174,7 @@ class _Entry:
         launcher(tuple(tensor.data_ptr() for tensor in sources))
         if launcher.is_reusable:
             known = current_scope().memos.setdefault(self, memo.Memo())
-            known.add(layout, tensors, (kernel.name, launcher, allocate))
+            known.add(key, tensors, (kernel.name, launcher, allocate))
 
 
 def _leaf(value: Any, path: tuple[str, ...], is_tensor: bool) -> Any:

@@ -105,7 +105,8 @@ def test_values_that_the_checks_copied_are_copied_again(draw):
 def test_running_in_place_is_not_mistaken_for_running_apart_or_overlapping(draw):
     weights, both = Weights(0 * draw(1, 32), 0), draw(64)
     x, expected = both[:32], 4 * both[:32]
-    assert affine(x, weights, 2.0, out=x) is x
+    assert all(affine(x, weights, scale, out=x) is x for scale in (1.0, 1.0, 2.0))
+    assert len(checked) == 2
     out = affine(x, weights, 2.0, out=both[32:])
     assert torch.equal(out, expected) and torch.equal(2 * x, expected)
     with pytest.raises(ValueError, match="shares memory"):

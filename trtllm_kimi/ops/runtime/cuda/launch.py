@@ -1,7 +1,8 @@
 """Launches as data, and making them for tensors that lie elsewhere each time."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,6 @@ from trtllm_kimi.ops.runtime.cuda.params import POINTER, TENSOR_MAP, Struct
 from trtllm_kimi.ops.runtime.cuda.pointers import Address, Scratch
 
 _SCRATCH_ALIGNMENT = 256
-# Among a launcher's bases, these follow the sources.
-_SCRATCH, _NULL = -2, -1
 
 
 class Launch(NamedTuple):
@@ -23,16 +22,6 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     params: Struct
     values: list[Any]  # for each of the struct's scalars
-
-
-class _Patch(NamedTuple):
-    """A field that holds an address."""
-
-    field: int
-    base: int
-    offset: int
-    mask: int  # one less than its alignment
-    view: tuple[Any, ...] | None  # of a tensor map
 
 
 class Launcher:
@@ -48,8 +37,12 @@ class Launcher:
         self._scratch: dict[Scratch, int] = {}
         self._scratch_bytes = 0
         self._device = launches[0].device if launches else None
+        # Every field is one of these: a source's address, the scratch's, 0, or what follows.
+        self._values: list[Any] = [0] * (len(sources) + 2)
+        # The values that are worked out from an address: (base, offset, mask, view) to index.
+        self._derived: dict[tuple[int, int, int, Any], int] = {}
         self._launches = [(launch.function.launch, launch.grid) for launch in launches]
-        self._templates = [self._template(launch) for launch in launches]
+        self._structs = [(launch.params.pack, self._fields(launch)) for launch in launches]
 
     @classmethod
     def once(cls, launches: Sequence[Launch]) -> None:
@@ -64,33 +57,37 @@ class Launcher:
             memory = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self._device)
             scratch = memory.data_ptr()
         pack = _packed if self._spans else Launcher.pack
-        for (launch, grid), params in zip(
-            self._launches, pack(self, (*addresses, scratch, 0)), strict=True
-        ):
+        for index, params in enumerate(pack(self, (*addresses, scratch))):
+            launch, grid = self._launches[index]
             launch(grid, params)
 
     def pack(self, bases: tuple[int, ...]) -> list[bytes]:
         """Return each launch's struct."""
-        structs = []
-        for pack, template, patches in self._templates:
-            values = template.copy()
-            for field, base, offset, mask, view in patches:
-                address = (bases[base] + offset + mask) & ~mask
-                values[field] = address if view is None else _encode(self._device, address, view)
-            structs.append(pack(*values))
-        return structs
+        values = self._values.copy()
+        values[: len(bases)] = bases
+        for (base, offset, mask, view), index in self._derived.items():
+            address = (values[base] + offset + mask) & ~mask
+            values[index] = address if view is None else _encode(self._device, address, view)
+        return [pack(*fields(values)) for pack, fields in self._structs]
 
-    def _template(self, launch: Launch) -> tuple[Any, list[Any], list[_Patch]]:
-        values, patches = list(launch.values), []
-        for field, (kind, value) in enumerate(zip(launch.params.scalars, values, strict=True)):
-            if kind is POINTER or kind is TENSOR_MAP:
-                values[field] = 0 if kind is POINTER else b""
-                if value is not None:
-                    pointer, view = (value, None) if kind is POINTER else value
-                    patches.append(_Patch(field, *self._locate(pointer), view))
-            elif isinstance(value, torch.Tensor):
-                raise TypeError("a tensor was given for a field that is no pointer")
-        return launch.params.pack, values, patches
+    def _fields(self, launch: Launch) -> Callable[[list[Any]], Sequence[Any]]:
+        """Return what picks the launch's fields from the values."""
+        values, indices = self._values, []
+        for kind, value in zip(launch.params.scalars, launch.values, strict=True):
+            index = len(values)
+            if kind is not POINTER and kind is not TENSOR_MAP:
+                if type(value) is torch.Tensor:
+                    raise TypeError("a tensor was given for a field that is no pointer")
+            elif value is None:
+                value = 0 if kind is POINTER else b""
+            else:
+                pointer, view = (value, None) if kind is POINTER else value
+                base, *change = derivation = (*self._locate(pointer), view)
+                index = self._derived.setdefault(derivation, index) if any(change) else base
+                value = None
+            values.append(value)
+            indices.append(index)
+        return itemgetter(*indices) if indices[1:] else lambda values: [values[indices[0]]]
 
     def _locate(self, pointer: Any) -> tuple[int, int, int]:
         base, offset, alignment = pointer if isinstance(pointer, Address) else (pointer, 0, 1)
@@ -98,7 +95,7 @@ class Launcher:
             if base not in self._scratch:
                 self._scratch[base] = self._scratch_bytes
                 self._scratch_bytes += -(-base.nbytes // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-            return _SCRATCH, self._scratch[base] + offset, alignment - 1
+            return len(self._spans), self._scratch[base] + offset, alignment - 1
         if not isinstance(base, torch.Tensor):
             raise TypeError(f"a pointer is a tensor, scratch or None, got {type(base).__name__}")
         address = base.data_ptr()
@@ -106,7 +103,7 @@ class Launcher:
             if start <= address < start + span:
                 return index, address - start + offset, alignment - 1
         self.is_reusable &= base.numel() == 0
-        return _NULL, address + offset, alignment - 1
+        return len(self._spans) + 1, address + offset, alignment - 1
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

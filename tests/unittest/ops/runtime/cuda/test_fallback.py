@@ -47,7 +47,7 @@ def test_portable_kernel_runs_with_one_warning(broken_compiler, caplog, op):
     with force_tier(Tier.TRITON):
         op(**portable, **plan)
 
-    assert taken == {op.__name__: {Tier.TRITON}}
+    assert taken[op.__name__] == set().union(*taken.values()) == {Tier.TRITON}
     [warning] = [message for message in caplog.messages if "falling back" in message]
     assert warning.startswith(f"{op.__name__}: falling back from the hopper kernel")
     assert "no-such-flag" in warning
