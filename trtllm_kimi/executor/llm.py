@@ -78,6 +78,7 @@ class LLM:
         with self._on_device():
             real_model = build(projection, args.device, args.torch_dtype)
             checkpoint.load(real_model.weight_loaders())
+            real_model.finish_loading()
             runner = ModelRunner(args, real_model, *allocate_caches(args, self._config, sizes))
             self.warm_up_seconds = warm_up(args, runner) if args.device.type == "cuda" else 0.0
         self._engine_or_none: Engine | None = Engine(args, runner)

@@ -63,6 +63,10 @@ def _context_steps(args: LlmArgs, runner: ModelRunner) -> Iterator[Step]:
         for row in _reuse_variants(first, args, runner.recurrent_cache.capacity):
             yield Step([row, *others], [])
 
+    # The experts choose their tiles by the number of tokens.
+    for tokens in (2**power for power in range(1, budget.bit_length())):
+        yield Step(contexts(min(-(-tokens // longest), most), tokens, False), [])
+
     # A full budget again, with as many generations as leave rows to fill it.
     for tokens in args.generation_lengths if most > 1 else ():
         filling = (n for n in range(1, most) if n * longest + (most - n) * tokens >= budget)

@@ -172,6 +172,12 @@ class KimiForCausalLM(nn.Module):
         """Map each checkpoint name to a function that checks the tensor and copies it in."""
         return _weight_loaders(self, "")
 
+    def finish_loading(self) -> None:
+        """Repack the experts, a layer at a time. No loader may be kept: it would hold a copy."""
+        for module in self.modules():
+            if isinstance(module, RoutedExperts):
+                module.finish_loading()
+
 
 def _norm(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> nn.RMSNorm:
     return nn.RMSNorm(config.hidden_size, config.rms_norm_eps, device=device, dtype=dtype)

@@ -1,31 +1,12 @@
 """The dense feed-forward network and the mixture of experts. Attributes have checkpoint names."""
 
-import functools
-
 import torch
 from torch import nn
 
+from trtllm_kimi.model.activation import activation
 from trtllm_kimi.model.config import ModelConfig
-from trtllm_kimi.model.experts import Activation, RoutedExperts
+from trtllm_kimi.model.experts import QuantizedExperts, UnquantizedExperts
 from trtllm_kimi.model.layers import Linear, empty_parameter
-
-
-def _swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return nn.functional.silu(gate) * up
-
-
-def _situ(gate: torch.Tensor, up: torch.Tensor, beta: float, linear_beta: float) -> torch.Tensor:
-    """K3's SwiGLU with both factors softly capped, in fp32."""
-    a, u = gate.float(), up.float()
-    product = (a / beta).tanh_().mul_(a.sigmoid()).mul_((u / linear_beta).tanh_())
-    return product.mul_(beta * linear_beta).to(gate.dtype)
-
-
-def _activation(config: ModelConfig) -> Activation:
-    beta, linear_beta = config.activation_situ_beta, config.activation_situ_linear_beta
-    if config.hidden_act == "situ" and beta and linear_beta:
-        return functools.partial(_situ, beta=beta, linear_beta=linear_beta)
-    return _swiglu
 
 
 class GatedMlp(nn.Module):
@@ -38,7 +19,7 @@ class GatedMlp(nn.Module):
         self.gate_proj = Linear(config.hidden_size, inner, device, dtype)
         self.up_proj = Linear(config.hidden_size, inner, device, dtype)
         self.down_proj = Linear(inner, config.hidden_size, device, dtype)
-        self._activation = _activation(config)
+        self._activation = activation(config)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.down_proj(self._activation(self.gate_proj(x), self.up_proj(x)))
@@ -71,7 +52,11 @@ class SparseMoe(nn.Module):
     def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.gate = Router(config, device)
-        self.experts = RoutedExperts(config, _activation(config), device, dtype)
+        self.experts = (
+            QuantizedExperts(config, device)
+            if config.has_mxfp4_experts
+            else UnquantizedExperts(config, device, dtype)
+        )
         shared_width = config.moe_intermediate_size * config.num_shared_experts
         self.shared_experts = GatedMlp(config, shared_width, device, dtype)
 
@@ -86,7 +71,5 @@ class SparseMoe(nn.Module):
                 self.routed_expert_norm = nn.RMSNorm(latent, eps, device=device, dtype=dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        chosen, weights = self.gate(x)
-        outputs = self.experts(self.routed_expert_down_proj(x), chosen)
-        routed = (outputs * weights[..., None]).sum(1).to(x.dtype)
+        routed = self.experts(self.routed_expert_down_proj(x), *self.gate(x))
         return self.routed_expert_up_proj(self.routed_expert_norm(routed)) + self.shared_experts(x)

@@ -17,6 +17,9 @@ from trtllm_kimi.model.tensor_names import TEXT_PREFIX
 _BOS, _EOS = 256, 257  # The ids before them are bytes.
 _A_LOG_LENGTH = 128  # K3 pads it with zeros.
 _E2M1_RMS = 2.93
+_WRITERS = tuple(  # Of the hidden state.
+    f"{module}_proj.weight" for module in (".o", "mlp.down", "experts.down", "routed_expert_up")
+)
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}[EOS]{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -49,15 +52,39 @@ def write_random_checkpoint(
     for name, contents in files.items():
         (folder / name).write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
 
-    generator = torch.Generator().manual_seed(0)
+    generator, model = torch.Generator().manual_seed(0), read_config(folder)
     tensors = {
         TEXT_PREFIX + name: _random_tensor(name, shape, generator)
-        for name, shape in _model_shapes(read_config(folder))
+        for name, shape in _model_shapes(model)
     }
+    if model.num_experts_per_token < model.num_experts < hidden_size:
+        _route_by_token(tensors, model, generator)
     try:
         save_file(tensors, folder / SINGLE_FILE, metadata={"format": "pt"})
     except SafetensorError as error:  # Its name for a full disk.
         raise OSError(f"cannot write {folder / SINGLE_FILE}: {error}") from None
+
+
+def _route_by_token(
+    tensors: dict[str, torch.Tensor], config: ModelConfig, generator: torch.Generator
+) -> None:
+    """Give each token id random experts, by a margin that no rounding can cross.
+
+    A flipped route would swamp the kernels' error in a comparison of two runs. So each expert gets
+    a hidden channel that only the embedding writes, and which is positive if the token takes it.
+    """
+    experts = config.num_experts
+    for name, tensor in tensors.items():
+        if name.endswith("embed_tokens.weight"):
+            places = torch.rand(len(tensor), experts, generator=generator).argsort(1)
+            signs = torch.where(places < config.num_experts_per_token, 1, -1)
+            tensor[:, :experts] = signs * (0.5 + tensor[:, :experts].abs() / 2)
+        elif name.endswith("gate.weight"):
+            tensor.zero_().fill_diagonal_(1)
+        elif name.endswith("correction_bias"):
+            tensor.zero_()
+        elif name.endswith(_WRITERS):
+            tensor[:experts] = 0
 
 
 def _config(hidden_size: int, num_heads: int, q_lora_rank: int) -> dict[str, Any]:
@@ -95,8 +122,6 @@ def _config(hidden_size: int, num_heads: int, q_lora_rank: int) -> dict[str, Any
         "activation_situ_linear_beta": 25.0,
         "intermediate_size": 256,
         "first_k_dense_replace": 1,
-        # Every token takes every expert. Otherwise rounding would flip a few routes, and that
-        # would swamp the attention kernels' error in a comparison with the reference.
         "num_experts": 2,
         "num_experts_per_token": 2,
         "num_shared_experts": 2,

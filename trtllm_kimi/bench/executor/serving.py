@@ -1,8 +1,4 @@
-"""The executor on four layers with K3's attention dimensions for a TP8 rank.
-
-The model is the demo's without its experts and attention residuals, whose untuned PyTorch would
-take more time than the attention.
-"""
+"""The executor on four layers with the widths of one TP8 rank of K3, experts included."""
 
 import functools
 import gc
@@ -31,6 +27,13 @@ from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, row_errors, solo_err
 from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
 from trtllm_kimi.ops.mla.latent import ROW_DIM
 
+_FEED_FORWARD = {
+    "intermediate_size": 4224,
+    "routed_expert_hidden_size": 3584,
+    "moe_intermediate_size": 384,
+    "num_experts": 224,  # A quarter of K3's, so that the checkpoint to write is 2 GB and not 7.
+    "num_experts_per_token": 16,
+}
 _SHARED_PREFIX, _SUFFIX = 8192, 64
 _LONG_PROMPT = 262_144
 _MIB = 2**20
@@ -49,9 +52,7 @@ def benchmarks() -> list[Benchmark]:
 @functools.cache
 def _checkpoint() -> tempfile.TemporaryDirectory[str]:
     folder = tempfile.TemporaryDirectory()
-    write_random_checkpoint(
-        Path(folder.name), **K3_TP8, first_k_dense_replace=4, attn_res_block_size=None
-    )
+    write_random_checkpoint(Path(folder.name), **K3_TP8, **_FEED_FORWARD)
     return folder
 
 
