@@ -13,6 +13,7 @@ class Step(Protocol):
     """The part of `AttentionMetadata` that is used here. It is documented there."""
 
     kv_cache_manager: Any
+    device: torch.device
     seq_lens: Sequence[int]
     num_cached_tokens: Sequence[int]
     num_contexts: int
