@@ -5,7 +5,7 @@ enum Major { K_MAJOR, MN_MAJOR };
 
 namespace emu {
 
-constexpr int element_bytes(Operand type) { return type == E4M3 ? 1 : 2; }
+constexpr int element_bytes(Operand type) { return type == E4M3 ? 1 : type == TF32 ? 4 : 2; }
 
 // The 32 bytes of K of one row of A, or of one column of B.
 struct Line {
@@ -14,6 +14,7 @@ struct Line {
   void decode(Operand type, float* values) const {
     for (int k = 0; k < 32 / element_bytes(type); ++k)
       values[k] = type == E4M3   ? from_e4m3(bytes[k])
+                  : type == TF32 ? __uint_as_float(((const u32*)bytes)[k] & 0xffffe000)
                   : type == BF16 ? from_bf16(((const u16*)bytes)[k])
                                  : from_f16(((const u16*)bytes)[k]);
   }

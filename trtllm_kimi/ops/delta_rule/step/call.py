@@ -40,6 +40,8 @@ class CommitCall(NamedTuple):
     state_indices: torch.Tensor
     record_indices: torch.Tensor
     num_accepted: torch.Tensor
+    routes: torch.Tensor | None = None  # These two are explained in `layer_stack`.
+    layers: torch.Tensor | None = None
 
 
 class Drafts(NamedTuple):
@@ -80,6 +82,11 @@ def kernel_refusal(
     if torch.float64 in (dtype, state_pool.dtype):
         return "it does not compute in float64"
     return None if conv_pool is None else conv.kernel_refusal(conv_pool)
+
+
+def commit_refusal(call: CommitCall) -> str | None:
+    """Say why the Triton kernel cannot take a commit."""
+    return kernel_refusal(call.state_pool, call.conv_pool, call.records.steps.dtype)
 
 
 def step_refusal(call: StepCall) -> str | None:

@@ -1,27 +1,50 @@
 """A commit of many layers in one launch, for hosts that commit outside their graphs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.step.call import kernel_refusal
+from trtllm_kimi.ops.delta_rule.step.call import CommitCall, commit_refusal
 from trtllm_kimi.ops.delta_rule.step.records import DraftRecords, check_pools, check_records
+from trtllm_kimi.ops.delta_rule.step.verify_op import COMMIT_KERNELS
+from trtllm_kimi.ops.runtime import op
 
 Layer = tuple[torch.Tensor, torch.Tensor, DraftRecords]  # state_pool, conv_pool, records
 _ALIGNMENT = 16
 
 
+@op(*COMMIT_KERNELS, writes=("state_pool", "conv_pool"))
+def kda_commit_layers(
+    state_pool: torch.Tensor,
+    conv_pool: torch.Tensor,
+    records: DraftRecords,
+    slots: torch.Tensor,
+    record_rows: torch.Tensor,
+    num_accepted: torch.Tensor,
+    routes: torch.Tensor,
+    layers: torch.Tensor,
+) -> CommitCall:
+    """`LayerStack.commit`, given the first layer. No reference could follow `layers`' addresses."""
+    call = CommitCall(
+        state_pool, conv_pool, records, slots, record_rows, num_accepted, routes, layers
+    )
+    if reason := commit_refusal(call):
+        raise ValueError(f"no commit kernel takes these layers: {reason}")
+    return call
+
+
 class LayerStack:
-    """Layers whose pools are alike in all but their addresses. It runs on Triton only."""
+    """Layers whose pools are alike in all but their addresses."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         state_pool, conv_pool, records = self._first = layers[0]
         check_pools(state_pool, conv_pool)
         check_records(records, state_pool, conv_pool, by_slot=False)
-        if reason := kernel_refusal(state_pool, conv_pool, conv_pool.dtype):
-            raise ValueError(f"the commit kernel cannot take these layers: {reason}")
         # Kept, as the kernel knows them by address alone. The order is that of its table.
-        self._pools = [(states, *records, windows) for states, windows, records in layers]
+        self._pools: list[Any] = [
+            (states, *records, windows) for states, windows, records in layers
+        ]
         distances = [self._distances(index) for index in range(len(layers))]
         self._table = torch.tensor(distances, dtype=torch.int64, device=state_pool.device)
 
@@ -34,7 +57,7 @@ class LayerStack:
     ) -> None:
         """Do what `kda_commit` does in every layer, but store the results where `routes` says.
 
-        The arguments are not checked. All but `slots` are dense.
+        The arguments are not checked. They are dense, and `routes` is int32.
 
         Args:
             slots: `[B]`, where each request's state and window were when it was verified.
@@ -44,9 +67,7 @@ class LayerStack:
                 snapshot; and the kept tokens that the snapshot holds. Either may be the request's
                 own slot.
         """
-        from trtllm_kimi.ops.delta_rule.step.triton.commit import launch
-
-        launch(*self._first, slots, record_rows, num_accepted, routes, self._table)
+        kda_commit_layers(*self._first, slots, record_rows, num_accepted, routes, self._table)
 
     def _distances(self, index: int) -> list[int]:
         """Return how far each pool of a layer lies from the first layer's."""

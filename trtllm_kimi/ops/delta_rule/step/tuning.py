@@ -14,11 +14,12 @@ class Tile(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The state rows that a thread of the Hopper kernel holds, and the blocks that an SM does."""
+    """The Hopper blocks that an SM holds, and in verify the quads of a row that a load takes."""
 
-    thread_rows: int
     blocks: int
-    ahead: int = 0
+    slab_quads: int = 0
+    prefetch: int = 0
+    policy: int = 0
 
 
 DECODE_TILE = Table(
@@ -40,10 +41,12 @@ VERIFY_TILE = Table(
 )
 COMMIT_TILE = Table(Rule(Tile(32, 1, 4), "small programs hide the latency of the records"))
 HOPPER_BLOCK = Table(
-    Rule(Block(2, 6), "decode wants many blocks in flight", lambda f: not f.capacity),
-    Rule(Block(4, 2), "so many raw tokens need the registers", lambda f: f.capacity > 8),
-    Rule(Block(4, 3), "verify is bound by shared memory, whose reads a thread's rows share"),
+    Rule(Block(6), "decode wants many blocks in flight", lambda f: not f.capacity),
+    Rule(Block(2, 4, 128), "so many raw tokens need the registers", lambda f: f.capacity > 8),
+    Rule(Block(3, 4, 128), "likewise", lambda f: f.capacity > 4),
+    Rule(Block(4, 4, 128), "verify is bound by shared memory, whose reads a thread's rows share"),
 )
+HOPPER_COMMIT_BLOCKS = Table(Rule(6, "as in decode"))
 # The blocks that share a head in the Hopper kernel. Each repeats the preamble.
 HOPPER_PARTS = Table(
     Rule(

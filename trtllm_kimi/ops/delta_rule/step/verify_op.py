@@ -14,7 +14,7 @@ from trtllm_kimi.ops.delta_rule.step.call import (
     VerifyCall,
     check_aliases,
     check_slots,
-    kernel_refusal,
+    commit_refusal,
     step_refusal,
 )
 from trtllm_kimi.ops.delta_rule.step.records import DraftRecords, check_pools, check_records
@@ -23,6 +23,10 @@ from trtllm_kimi.ops.runtime.checks import check_float, check_int
 from trtllm_kimi.ops.runtime.cuda import SM90
 
 _TRITON = "trtllm_kimi.ops.delta_rule.step.triton"
+COMMIT_KERNELS = (
+    Cuda("hopper", SM90, hopper.commit.launches, hopper.commit.refusal),
+    Triton(f"{_TRITON}.commit:commit", commit_refusal),
+)
 
 
 @op(
@@ -113,10 +117,7 @@ def kda_verify(
 
 
 @op(
-    Triton(
-        f"{_TRITON}.commit:commit",
-        lambda call: kernel_refusal(call.state_pool, call.conv_pool, call.records.steps.dtype),
-    ),
+    *COMMIT_KERNELS,
     Reference(reference.commit),
     writes=("state_pool", "conv_pool"),
 )

@@ -12,7 +12,7 @@ from trtllm_kimi.ops.delta_rule.step.reference import write_output
 
 def commit(call: CommitCall) -> None:
     """Replay the accepted records into the pools."""
-    state_pool, conv_pool, records, slots, rows, num_accepted = call
+    state_pool, conv_pool, records, slots, rows, num_accepted = call[:6]
     _, _, value_size, key_size = state_pool.shape
     slots = torch.where(is_real(records.steps, rows), slots, -1)
     steps = gather_rows(records.steps, rows)
@@ -43,10 +43,8 @@ def verify(verify_call: VerifyCall) -> None:
     chains = bounds[:-1, None] + torch.arange(count, device=out.device)
     present = real[:, None] & (chains < bounds[1:, None]) & is_real(out, chains)
     chains = torch.where(present, chains, -1).flatten()
-    names = call.inputs._fields[:5]
-    inputs = call.inputs._replace(
-        **{x: gather_rows(getattr(call.inputs, x), chains) for x in names}
-    )
+    q, k, v, g, beta = (gather_rows(x, chains) for x in call.inputs[:5])
+    inputs = call.inputs._replace(q=q, k=k, v=v, g=g, beta=beta)
     if not (call.conv_weight is None or call.conv_pool is None or records.conv_inputs is None):
         raw = pack_channels(inputs).unflatten(0, present.shape)
         _record(records.conv_inputs, rows, present, raw)

@@ -115,9 +115,13 @@ def test_bad_chains_change_nothing(backend):
     layer.assert_pools()
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    "tuned_backend", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True
+)
 @pytest.mark.parametrize("form", [Form(1, 1), pytest.param(TP8, marks=pytest.mark.gpu)])
-def test_a_stack_commits_each_layer_to_its_targets_and_snapshots(backend, form):
+def test_a_stack_commits_each_layer_to_its_targets_and_snapshots(tuned_backend, form):
+    backend = tuned_backend
     layers = [Speculating(form, backend, slots=7, rows=3) for _ in range(2)]
     slots, rows, kept = (int32(backend, *x) for x in ([0, 1, 2], [2, 0, 1], [3, 2, 0]))
     # Target, snapshot and its position. The first leaves its snapshot in the slot it came from.

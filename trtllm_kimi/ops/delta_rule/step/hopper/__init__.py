@@ -1,5 +1,6 @@
-"""The tuned Hopper tier of `kda_decode` and `kda_verify`."""
+"""The tuned Hopper tier of `kda_decode`, `kda_verify` and `kda_commit`."""
 
+from trtllm_kimi.ops.delta_rule.step.hopper import commit
 from trtllm_kimi.ops.delta_rule.step.hopper.launch import launches, refusal
 
-__all__ = ["launches", "refusal"]
+__all__ = ["commit", "launches", "refusal"]

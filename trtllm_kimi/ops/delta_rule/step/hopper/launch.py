@@ -1,4 +1,4 @@
-"""Chooses a variant of kernel.cu and launches it. layout.cuh defines the terms used here."""
+"""Launches a variant of decode.cu or verify.cu. layout.cuh defines the terms used here."""
 
 import functools
 from pathlib import Path
@@ -6,14 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from trtllm_kimi.ops.delta_rule.conv.op import kernel_refusal as conv_refusal
 from trtllm_kimi.ops.delta_rule.step.call import Drafts, StepCall
+from trtllm_kimi.ops.delta_rule.step.hopper.pools import (
+    LIST,
+    ROWS,
+    SIZE,
+    as_list,
+    as_rows,
+    pool_fields,
+    pool_refusal,
+    record_fields,
+)
 from trtllm_kimi.ops.delta_rule.step.tuning import HOPPER_BLOCK, HOPPER_PARTS, Block
 from trtllm_kimi.ops.runtime.cuda import (
     BOOL,
     F32,
     I32,
-    I64,
     POINTER,
     SM90,
     Kernel,
@@ -23,24 +31,31 @@ from trtllm_kimi.ops.runtime.cuda import (
 )
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_ROWS = Struct({"base": POINTER, "pitch": I64})
-_LIST = Struct({"base": POINTER, "pitch": I32, "wide": BOOL})
 _STEP = Struct(
     {
-        "q k v out windows conv_inputs g beta output_gate records states": _ROWS,
-        "slots accepted record_rows bounds": _LIST,
-        "A_log dt_bias norm_weight taps": POINTER,
-        "num_slots num_records channel_pitch age_pitch": I32,
-        "lower_bound scale norm_eps": F32,
-        "tokens count key_heads group parts_log2 ahead": I32,
-        "clustered keys_apart bounded gate_per_head silu_gate l2_norm beta_sigmoid": BOOL,
+        "slots": LIST,
+        "key_heads group parts_log2 num_slots": I32,
+        "lower_bound scale": F32,
+        "bounded gate_per_head l2_norm beta_sigmoid silu_gate clustered keys_apart": BOOL,
+        "A_log dt_bias": POINTER,
+        "q k v out g beta states windows output_gate": ROWS,
+        "taps norm_weight": POINTER,
+        "channel_pitch age_pitch": I32,
+        "norm_eps": F32,
+        "num_records tokens count": I32,
+        "bounds accepted record_rows": LIST,
+        "records conv_inputs": ROWS,
     }
 )
-_FUNCTIONS = {"kda_step": _STEP, "kda_step_keys": _STEP}
-_SOURCE = Source(Path(__file__).with_name("kernel.cu"), SM90, _FUNCTIONS)
-_SIZE = 128
+_SOURCES = {
+    name: Source(
+        Path(__file__).with_name(f"{name}.cu"),
+        SM90,
+        {f"kda_{name}": _STEP, "kda_store_keys": _STEP},
+    )
+    for name in ("decode", "verify")
+}
 _LARGEST_CLUSTER = 8
-_LARGEST_BATCH = 2**16 - 1
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # by code
 
 
@@ -82,9 +97,11 @@ class Kernels(NamedTuple):
 @functools.cache
 def kernels(variant: Variant) -> Kernels:
     """Set up the kernels of a variant."""
-    tokens, (thread_rows, blocks, ahead) = max(variant.capacity, 1), variant.block
-    records = tokens if variant.replay else 1
-    shared_bytes = (6 * tokens + 3 * records) * _SIZE * 4 + 48 * tokens + 16
+    name, splits, shared_bytes = "decode", [1, 2, 4], 6 * SIZE * 4 + 48
+    if variant.capacity:
+        tokens, records = -(-variant.capacity // 4) * 4, variant.capacity if variant.replay else 1
+        floats = tokens * (7 * SIZE + 34 + 2 * tokens) + records * 3 * SIZE
+        name, splits, shared_bytes = "verify", [1, 2], 4 * floats + 16
     defines = {
         "CONV": variant.conv,
         "NORM": variant.norm,
@@ -92,38 +109,31 @@ def kernels(variant: Variant) -> Kernels:
         "REPLAY": variant.replay,
         "BF16_POOL": variant.bf16_pool,
         "SHARED_BYTES": shared_bytes,
-        "THREAD_ROWS": thread_rows,
-        "BLOCKS": blocks,
-        "AHEAD": ahead,
+        "BLOCKS": variant.block.blocks,
+        "SLAB_QUADS": variant.block.slab_quads,
+        "PREFETCH_ROWS": variant.block.prefetch,
+        "READ_POLICY": variant.block.policy,
         **dict(variant.types),
     }
-    clusters = [variant.cluster(parts) for parts in (1, 2, 4) if parts * 16 * thread_rows <= _SIZE]
     steps = tuple(
-        Kernel(_SOURCE, "kda_step", _SIZE, shared_bytes, defines, cluster, overlap=True)
-        for cluster in clusters
+        Kernel(_SOURCES[name], f"kda_{name}", SIZE, shared_bytes, defines, cluster, overlap=True)
+        for cluster in map(variant.cluster, splits)
         if cluster <= _LARGEST_CLUSTER
     )
-    keys = Kernel(_SOURCE, "kda_step_keys", _SIZE, 0, defines, overlap=True)
+    keys = Kernel(_SOURCES[name], "kda_store_keys", SIZE, 0, defines, overlap=True)
     return Kernels(steps, (keys,) if variant.keys_apart else ())
 
 
 def refusal(call: StepCall, drafts: Drafts | None = None) -> str | None:
     """Say why this kernel cannot take the call, or return None."""
     pool = call.state_pool
-    if pool.shape[2:] != (_SIZE, _SIZE):
-        return f"it needs heads of size {_SIZE}"
-    if call.out.dtype != torch.bfloat16 or pool.dtype == torch.float64:
-        return "it needs bf16 activations, and a float32 or bf16 pool"
-    if call.conv_pool is not None and (reason := conv_refusal(call.conv_pool)):
+    records = None if drafts is None else drafts.records
+    if reason := pool_refusal(pool, call.conv_pool, records, call.state_indices):
         return reason
-    if call.state_indices.shape[0] > _LARGEST_BATCH:
-        return f"it takes at most {_LARGEST_BATCH} requests"
-    pools = [pool] if drafts is None else [pool, drafts.records.steps]
-    taps = call.conv_weight
-    if any((x.data_ptr() | x.stride(0) * x.itemsize) % 16 for x in pools) or (
-        taps is not None and taps.data_ptr() % 16
-    ):
-        return "it needs the states, records and conv weight to be 16-byte aligned"
+    if call.out.dtype != torch.bfloat16:
+        return "it needs bf16 activations"
+    if call.conv_weight is not None and call.conv_weight.data_ptr() % 16:
+        return "it needs the conv weight to be 16-byte aligned"
     # Every choice is loaded now, so that no later batch size stalls.
     steps, keys = kernels(variant_of(call, drafts))
     return next(filter(None, (kernel.refusal(pool.device) for kernel in steps + keys)), None)
@@ -145,11 +155,10 @@ def launches(call: StepCall, drafts: Drafts | None = None) -> list[Launch]:
     )
     parts_log2 = min(parts.bit_length(), len(steps)) - 1
     step = steps[parts_log2]
-    fields = _token_fields(call) | _pool_fields(call) | _draft_fields(drafts)
+    fields = _token_fields(call) | _draft_fields(drafts)
+    fields |= pool_fields(call.state_pool, call.conv_pool, call.state_indices)
     fields |= dict(key_heads=key_heads, group=variant.group, parts_log2=parts_log2)
     fields |= dict(clustered=step.cluster > 1, keys_apart=variant.keys_apart)
-    resident = variant.block.blocks * multiprocessor_count(device)
-    fields["ahead"] = -(-resident // (call.out.shape[1] << parts_log2))
     return [
         step.bind(device, (variant.group << parts_log2, key_heads, batch), **fields),
         *(kernel.bind(device, (1, key_heads, batch), **fields) for kernel in keys),
@@ -185,9 +194,9 @@ def variant_of(call: StepCall, drafts: Drafts | None = None) -> Variant:
 def _token_fields(call: StepCall) -> dict[str, object]:
     inputs = call.inputs
     return dict(
-        **{name: _rows(getattr(inputs, name)) for name in ("q", "k", "v", "g", "beta")},
-        out=_rows(call.out),
-        output_gate=_rows(call.output_gate),
+        **{name: as_rows(getattr(inputs, name)) for name in ("q", "k", "v", "g", "beta")},
+        out=as_rows(call.out),
+        output_gate=as_rows(call.output_gate),
         tokens=call.out.shape[0],
         A_log=inputs.A_log,
         dt_bias=inputs.dt_bias,
@@ -204,35 +213,6 @@ def _token_fields(call: StepCall) -> dict[str, object]:
     )
 
 
-def _pool_fields(call: StepCall) -> dict[str, object]:
-    _, channel_pitch, age_pitch = (0, 0, 0) if call.conv_pool is None else call.conv_pool.stride()
-    return dict(
-        states=dict(base=call.state_pool, pitch=call.state_pool.stride(0) // 4),
-        windows=_rows(call.conv_pool),
-        channel_pitch=channel_pitch,
-        age_pitch=age_pitch,
-        slots=_list(call.state_indices),
-        num_slots=call.state_pool.shape[0],
-    )
-
-
 def _draft_fields(drafts: Drafts | None) -> dict[str, object]:
-    (steps, conv_inputs), rows, accepted, bounds, count = drafts or ((None, None), *[None] * 3, 1)
-    return dict(
-        records=_rows(steps),
-        conv_inputs=_rows(conv_inputs),
-        num_records=0 if steps is None else steps.shape[0],
-        record_rows=_list(rows),
-        accepted=_list(accepted),
-        bounds=_list(bounds),
-        count=count,
-    )
-
-
-def _rows(tensor: torch.Tensor | None) -> dict[str, object]:
-    return dict(base=tensor, pitch=0 if tensor is None else tensor.stride(0))
-
-
-def _list(tensor: torch.Tensor | None) -> dict[str, object]:
-    width, stride = (0, 0) if tensor is None else (tensor.itemsize, tensor.stride(0))
-    return dict(base=tensor, pitch=stride * width // 4, wide=width == 8)
+    records, rows, accepted, bounds, count = drafts or (None, None, None, None, 1)
+    return record_fields(records, rows, accepted) | dict(bounds=as_list(bounds), count=count)

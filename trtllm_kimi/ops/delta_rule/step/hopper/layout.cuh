@@ -1,50 +1,16 @@
-// The arguments, shared memory and work split of kernel.cu. Its build is selected by
+// The arguments and work split of decode.cu and verify.cu. Their builds are selected by
 //
 //   CONV, NORM   the optional stages
-//   CAPACITY     the tokens that a request's records hold; 0 builds decode, which has no records
+//   CAPACITY     the tokens that a request's records hold; 0 in decode, which has no records
 //   REPLAY       verify first commits the accepted records; otherwise it leaves the pools alone
-//   BF16_POOL    the state pool's type
 //   *_TYPE       the types of gates and parameters, as codes of `Float`
-//   THREAD_ROWS, BLOCKS   the tuning, explained in tuning.py
+//   BLOCKS, SLAB_QUADS   the tuning, explained in tuning.py
 #pragma once
 
-#include <ptx.cuh>
+#include <state.cuh>
 
 constexpr bool VERIFY = CAPACITY > 0;
-constexpr bool CLUSTERED = NORM || REPLAY || (CONV && !VERIFY);  // else blocks share nothing
 constexpr int TOKENS = VERIFY ? CAPACITY : 1;
-constexpr int SIZE = 128;  // of a head, and the threads of a block
-constexpr int WARPS = SIZE / 32;
-constexpr int HISTORY = 3;
-
-// Rows at a pitch in elements. A u16 holds a bf16.
-template <class T>
-struct Rows {
-  T* base;
-  i64 pitch;
-
-  DEVICE T* operator[](i64 row) const { return base + row * pitch; }
-};
-
-// A loaded int32 or int64. Nothing waits for the load until its value is asked for.
-struct Entry {
-  int low, high;
-  bool wide;
-
-  DEVICE int value() const { return !wide || high == low >> 31 ? low : high >> 31 ^ 0x7fffffff; }
-};
-
-// An entry for each request.
-struct List {
-  const int* base;
-  int pitch;
-  bool wide;
-
-  DEVICE Entry operator[](int i) const {
-    const int* at = base + i64(i) * pitch;
-    return {at[0], wide ? at[1] : 0, wide};
-  }
-};
 
 enum class Half : u16 {};
 template <int CODE> struct Coded { using Type = u16; };
@@ -53,63 +19,47 @@ template <> struct Coded<2> { using Type = float; };
 template <> struct Coded<3> { using Type = double; };
 template <int CODE> using Float = typename Coded<CODE>::Type;
 
+DEVICE float widen(u16 bf16) { return __uint_as_float(u32(bf16) << 16); }
+DEVICE float widen(Half x) { return unpack_f16(u16(x)).x; }
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(double x) { return x; }
+DEVICE u16 narrow(float x) { return u16(pack_bf16(x, 0.f)); }
+
 struct alignas(sizeof(Float<CONV_WEIGHT_TYPE>) == 2 ? 8 : 16) Taps {
   Float<CONV_WEIGHT_TYPE> by_age[HISTORY + 1];
 };
 
-#if BF16_POOL
-using StateQuad = uint2;
-#else
-using StateQuad = float4;
-#endif
-
-// A token as `DraftRecords.steps` holds it.
-struct alignas(16) Record {
-  float decay[SIZE], key[SIZE], update[SIZE];
-};
-
+// What bare decode reads comes first, in few lines of the constant cache.
 struct Step {
-  Rows<u16> q, k, v, out, windows, conv_inputs;
-  Rows<Float<G_TYPE>> g;
-  Rows<Float<BETA_TYPE>> beta;
-  Rows<Float<OUTPUT_GATE_TYPE>> output_gate;
-  Rows<float> records;
-  Rows<StateQuad> states;
-  List slots, accepted, record_rows;
-  List bounds;                         // null if every request has `count` tokens
-  const Float<A_LOG_TYPE>* A_log;      // null if g is the log decay
-  const Float<DT_BIAS_TYPE>* dt_bias;  // may be null
-  const Float<NORM_WEIGHT_TYPE>* norm_weight;
-  const Taps* taps;
-  u32 num_slots, num_records;
-  u32 channel_pitch, age_pitch;  // within a window
-  float lower_bound, scale, norm_eps;
-  int tokens, count;     // in all, and the most that a request has
+  List slots;
   int key_heads, group;  // group: value heads to a key head
   int parts_log2;        // blocks to a head
-  int ahead;
-  bool clustered;        // a cluster is more than one block
-  bool keys_apart;       // `kda_step_keys` stores the windows and inputs of q and k
-  bool bounded, gate_per_head, silu_gate, l2_norm, beta_sigmoid;
-};
+  u32 num_slots;
+  float lower_bound, scale;
+  bool bounded, gate_per_head, l2_norm, beta_sigmoid, silu_gate;
+  bool clustered;   // a cluster is more than one block
+  bool keys_apart;  // `kda_store_keys` stores the windows and inputs of q and k
+  const Float<A_LOG_TYPE>* A_log;      // null if g is the log decay
+  const Float<DT_BIAS_TYPE>* dt_bias;  // may be null
+  Rows<u16> q, k, v, out;
+  Rows<Float<G_TYPE>> g;
+  Rows<Float<BETA_TYPE>> beta;
+  Rows<StateQuad> states;
 
-// A new token, ready for the recurrence. q and k are not normalised: each warp leaves its share of
-// their squared lengths, and the recurrence folds the factors into its scalars.
-struct alignas(16) Token {
-  float q[SIZE], k[SIZE], decay[SIZE], v[SIZE];
-  float out[SIZE], out_factor[SIZE];  // only in a head's first block
-  float q_squares[WARPS], k_squares[WARPS];
-  float beta;
-};
+  Rows<u16> windows;
+  Rows<Float<OUTPUT_GATE_TYPE>> output_gate;
+  const Taps* taps;
+  const Float<NORM_WEIGHT_TYPE>* norm_weight;
+  u32 channel_pitch, age_pitch;  // within a window
+  float norm_eps;
 
-struct Shared {
-  Token tokens[TOKENS];
-  Record accepted[REPLAY ? TOKENS : 1];
-  Mbarrier records_landed, outputs_landed;
+  u32 num_records;
+  int tokens, count;  // in all, and the most that a request has
+  List bounds;        // null if every request has `count` tokens
+  List accepted, record_rows;
+  Rows<float> records;
+  Rows<u16> conv_inputs;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-DEVICE int clamp(Entry x, int least, int most) { return min(max(x.value(), least), most); }
 
 // A block's work: `rows` rows of one head's state. A cluster is every part of a head and, where
 // windows are shifted, of every head that reads its key head. So all that share a window or a
@@ -130,7 +80,7 @@ struct Place {
     count = VERIFY ? p.count : 1, first = request * count, end = first + count;
     if (VERIFY && p.bounds.base) {
       const Entry start = p.bounds[request], next = p.bounds[request + 1];
-      first = clamp(start, 0, p.tokens), end = clamp(next, first, p.tokens);
+      first = start.clamped(0, p.tokens), end = next.clamped(first, p.tokens);
       count = min(end - first, count);
       if (request + 1 == gridDim.z) end = p.tokens;
     }
@@ -139,40 +89,41 @@ struct Place {
   // Waits for the request's entries. Returns false for padding.
   DEVICE bool find_rows(const Step& p) {
     slot = listed_slot.value(), record_row = VERIFY ? listed_row.value() : 0;
-    accepted = REPLAY ? clamp(listed_accepted, 0, CAPACITY) : 0;
+    accepted = REPLAY ? listed_accepted.clamped(0, CAPACITY) : 0;
     return slot < p.num_slots && (!VERIFY || record_row < p.num_records);
   }
-  DEVICE bool owns(int row) const { return u32(row - part * rows) < u32(rows); }
+
+  DEVICE int first_row() const { return part * rows; }
+  DEVICE bool owns(int row) const { return u32(row - first_row()) < u32(rows); }
   DEVICE u32 token(int index) const { return first + index; }
+  DEVICE u16* out(const Step& p, int index) const { return p.out[token(index)] + head * SIZE; }
+  DEVICE StateQuad* state(const Step& p) const {
+    return p.states[slot] + (head * SIZE + first_row()) * ROW_QUADS;
+  }
   DEVICE Record* records(const Step& p) const {
     return reinterpret_cast<Record*>(p.records[record_row]) + head * CAPACITY;
+  }
+
+  DEVICE void write_zeros(const Step& p, int begin, int stop) const {
+#pragma unroll 1
+    for (int t = begin; part == 0 && t < stop; ++t) p.out[t][head * SIZE + threadIdx.x] = 0;
+  }
+
+  // By one thread, after it has set up any other barrier.
+  DEVICE void expect_outputs(Mbarrier& landed) const {
+    if constexpr (NORM) landed.init(1);
+    fence_barrier_init();
+    if (NORM && part == 0) landed.arrive_expecting((SIZE - rows) * count * 4);
+  }
+
+  // Writes a row's output, or hands it to the head's first block, which gathers them for the norm.
+  DEVICE void emit(const Step& p, int index, int row, float value, float* gathered,
+                   Mbarrier& landed) const {
+    if (!NORM) out(p, index)[row] = narrow(value);
+    else if (part == 0) gathered[row] = value;
+    else landed.send_to(cluster_rank() - part, shared_address(gathered + row), value);
   }
 
  private:
   Entry listed_slot, listed_row, listed_accepted;
 };
-
-DEVICE float widen(u16 bf16) { return __uint_as_float(u32(bf16) << 16); }
-DEVICE float widen(Half x) { return unpack_f16(u16(x)).x; }
-DEVICE float widen(float x) { return x; }
-DEVICE float widen(double x) { return x; }
-DEVICE u16 narrow(float x) { return u16(pack_bf16(x, 0.f)); }
-
-DEVICE float total(const float (&four)[4]) {
-  const float4 x = reinterpret_cast<const float4&>(four);
-  return (x.x + x.y) + (x.z + x.w);
-}
-
-// Sums over the lanes that differ in bits FIRST to END / 2.
-template <int FIRST, int END>
-DEVICE float sum_lanes(float x) {
-#pragma unroll
-  for (int bit = FIRST; bit < END; bit *= 2) x += __shfl_xor_sync(ALL_LANES, x, bit);
-  return x;
-}
-
-// A step of two such sums for one shuffle: lanes with `bit` clear go on with a, the others with b.
-DEVICE float sum_either(float a, float b, int bit) {
-  const bool upper = threadIdx.x & bit;
-  return (upper ? b : a) + __shfl_xor_sync(ALL_LANES, upper ? a : b, bit);
-}

@@ -1,4 +1,5 @@
-// From raw projections to tokens in shared memory. Thread c takes channel c of every vector.
+// From raw projections to tokens that are ready for the recurrence.
+// Thread c takes channel c of every vector.
 #pragma once
 
 #include <layout.cuh>
@@ -19,6 +20,16 @@ DEVICE float decay_of(const Step& p, float g, float rate) {
 
 // An infinite rate would make NaN of a gate of zero.
 DEVICE float rate_of(float A_log) { return fast_exp(A_log > 88.f ? 88.f : A_log); }
+
+DEVICE float inverse_norm(const Step& p, float squares) {
+  const float factor = fast_rsqrt(squares + 1e-6f);
+  return p.l2_norm ? factor : 1.f;
+}
+
+// Of a head's outputs, which a warp holds.
+DEVICE float inverse_rms(const Step& p, float4 x) {
+  return fast_rsqrt(sum_lanes<1, 32>(dot(x, x)) * (1.f / SIZE) + p.norm_eps);
+}
 
 // Reads a column of the request's tokens.
 template <class T>
@@ -66,6 +77,11 @@ struct Channel {
   }
 };
 
+// A channel of a token. q and k are not normalised.
+struct Token {
+  float q, k, v, decay, out_factor;
+};
+
 // Its steps are kept apart: the constructor's loads need no slot, all loads are in flight together,
 // and no store precedes the cluster's barrier.
 struct Preamble {
@@ -108,38 +124,36 @@ struct Preamble {
     }
   }
 
-  DEVICE void publish(const Step& p, const Place& at, Shared& shared) const {
-    const int c = threadIdx.x;
-    const float rate = rate_of(widen(A_log));
-    if (c < TOKENS) shared.tokens[c].beta = p.beta_sigmoid ? sigmoid(widen(beta)) : widen(beta);
-#pragma unroll
-    for (int t = 0; t < TOKENS; ++t) {
-      if (t > 0 && t >= at.count) break;
-      Token& token = shared.tokens[t];
-      const float query = q.activated(t), key = k.activated(t);
-      token.q[c] = query, token.k[c] = key, token.v[c] = v.activated(t);
-      token.decay[c] = decay_of(p, widen(g[t]) + widen(dt_bias), rate);
-      if constexpr (NORM) {
-        const float gate = widen(output_gate[t]);
-        token.out_factor[c] = widen(norm_weight) * sigmoid(gate) * (p.silu_gate ? gate : 1.f);
-      }
-      const float squares = sum_lanes<2, 32>(sum_either(query * query, key * key, 1));
-      if (lane_index() < 2) (c & 1 ? token.k_squares : token.q_squares)[c / 32] = squares;
+  DEVICE Token token(const Step& p, int t) const {
+    const float decay = decay_of(p, widen(g[t]) + widen(dt_bias), rate_of(widen(A_log)));
+    Token x = {q.activated(t), k.activated(t), v.activated(t), decay};
+    if constexpr (NORM) {
+      const float gate = widen(output_gate[t]);
+      x.out_factor = widen(norm_weight) * sigmoid(gate) * (p.silu_gate ? gate : 1.f);
     }
+    return x;
   }
 
-  DEVICE void store(const Step& p, const Place& at, const Shared& shared) const {
-    const int c = threadIdx.x;
-    if (!at.owns(c)) return;
-    if constexpr (CONV) {
-      v.store(p, at);
-      if (at.member == 0 && !p.keys_apart) q.store(p, at), k.store(p, at);
-    }
-#pragma unroll
-    for (int t = 0; t < CAPACITY; ++t) {
-      if (t >= at.count) break;
-      Record& record = at.records(p)[t];
-      record.decay[c] = shared.tokens[t].decay[c], record.key[c] = shared.tokens[t].k[c];
-    }
+  // Thread t has that of token t.
+  DEVICE float write_strength(const Step& p) const {
+    return p.beta_sigmoid ? sigmoid(widen(beta)) : widen(beta);
+  }
+
+  DEVICE void store(const Step& p, const Place& at) const {
+    if (!CONV || !at.owns(threadIdx.x)) return;
+    v.store(p, at);
+    if (at.member == 0 && !p.keys_apart) q.store(p, at), k.store(p, at);
   }
 };
+
+// Follows a step in which more heads read a key head than a cluster has blocks. A block is a key
+// head, and stores what those heads could not while others were still reading it.
+KERNEL(SIZE, 1) kda_store_keys(PARAMS(Step) p) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  Place at(p);
+  Preamble preamble(p, at);
+  if (!CONV || !at.find_rows(p)) return;
+  preamble.load_windows(p, at);
+  preamble.q.store(p, at), preamble.k.store(p, at);
+}

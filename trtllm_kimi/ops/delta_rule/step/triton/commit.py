@@ -1,6 +1,5 @@
 """Replaying accepted records in Triton: the device code, and the kernel that does only that."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -12,7 +11,6 @@ from trtllm_kimi.ops.delta_rule.conv.triton.window import (
 )
 from trtllm_kimi.ops.delta_rule.step import tuning
 from trtllm_kimi.ops.delta_rule.step.call import CommitCall
-from trtllm_kimi.ops.delta_rule.step.records import DraftRecords
 from trtllm_kimi.ops.delta_rule.step.triton.token import fold, row_ptr, rows_of, tile_offsets
 
 
@@ -142,20 +140,7 @@ def _kda_commit_kernel(
 
 def commit(call: CommitCall) -> None:
     """Launch the commit kernel on checked arguments."""
-    launch(*call)
-
-
-def launch(
-    state_pool: torch.Tensor,
-    conv_pool: torch.Tensor | None,
-    records: DraftRecords,
-    slots: torch.Tensor,
-    record_rows: torch.Tensor,
-    num_accepted: torch.Tensor,
-    routes: torch.Tensor | None = None,
-    layers: torch.Tensor | None = None,
-) -> None:
-    """`LayerStack` explains the routes, and makes the table of layers."""
+    state_pool, conv_pool, records, slots, record_rows, num_accepted, routes, layers = call
     num_slots, heads, value_size, key_size = state_pool.shape
     channels = 0 if conv_pool is None else conv_pool.shape[1]
     tile = tuning.COMMIT_TILE.choose()

@@ -7,7 +7,7 @@
 #include <base.cuh>
 
 // The operand type of a matrix instruction. Accumulators are always fp32.
-enum Operand { BF16, F16, E4M3 };
+enum Operand { BF16, F16, E4M3, TF32 };
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

@@ -4,7 +4,8 @@
 //   A operand   a[2j + h]        row g + 8h, the 4 bytes of K at 16j + 4c
 //   B operand   b[j] (mma only)  column g,   the 4 bytes of K at 16j + 4c
 //
-// An instruction covers 32 bytes of K: 16 values of BF16 or F16, 32 of E4M3.
+// An instruction covers 32 bytes of K: 16 values of BF16 or F16, 32 of E4M3, 8 of TF32 (mma only:
+// a float whose low 13 bits are ignored).
 #pragma once
 
 // d[16, 8] += a[16, K] b[K, 8], by one warp.
@@ -17,6 +18,7 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   static_assert(T != E4M3);
   if constexpr (T == BF16) MMA("k16.row.col.f32.bf16.bf16");
   if constexpr (T == F16) MMA("k16.row.col.f32.f16.f16");
+  if constexpr (T == TF32) MMA("k8.row.col.f32.tf32.tf32");
 #undef MMA
 }
 
