@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 VOCABULARY = 512
+BLOCK_END = 1536  # of a block of the goldens, with either cache
 ENGINE = {
     "skip_tokenizer_init": True,
     "language_model_only": True,
@@ -159,6 +160,22 @@ def run_long_prompts(folder, arguments, change=None):
     hit = session.serve(again, 24, every=1, forced=7)
     assert session.llm.reset_prefix_cache()
     preempted = session.serve(first, 24, every=3, preempt_at=(2, 9, 20), forced=7)
+    return session.report(cold=cold, hit=hit, preempted=preempted)
+
+
+def run_across_a_block(folder, arguments):
+    """Generate past a block's end, which each request meets at another place in its chain."""
+    # By default vLLM keeps no state from a generation.
+    session = Session(folder, arguments | {"prefix_cache_retention_interval": BLOCK_END})
+    random = torch.randint(8, 256, (8, BLOCK_END), generator=torch.Generator().manual_seed(0))
+    # The n-gram drafts are right where a prompt has a run of the forced token, and wrong elsewhere.
+    random[:4, 100:104], random[4:, 100:102] = 7, 7
+    prompts = [row[: -2 - index % 5].tolist() for index, row in enumerate(random)]
+    cold = session.serve(prompts, 16, forced=7)
+    longer = [prompt + [7] * (BLOCK_END + 2 - len(prompt)) for prompt in prompts]
+    hit = session.serve(longer, 8, every=1, forced=7)
+    assert session.llm.reset_prefix_cache()
+    preempted = session.serve(prompts[:3], 16, preempt_at=(12,), forced=7)
     return session.report(cold=cold, hit=hit, preempted=preempted)
 
 

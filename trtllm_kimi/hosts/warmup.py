@@ -14,7 +14,7 @@ import torch
 from trtllm_kimi.hosts.activation import Host
 from trtllm_kimi.hosts.settings import variable
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
-from trtllm_kimi.ops.delta_rule.step import kda_decode
+from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
 from trtllm_kimi.ops.mla.decode import mla_decode
 from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
@@ -73,6 +73,26 @@ def warm_decode(host: Host, inputs: Sequence[torch.Tensor], arguments: Mapping[s
 
     cases = [functools.partial(case, batch) for batch in DECODE_BATCHES]
     return warm(host, "kda_decode", (*inputs, *_pools(arguments)), cases, _given(arguments))
+
+
+def warm_verify(host: Host, inputs: Sequence[torch.Tensor], arguments: Mapping[str, Any]) -> bool:
+    """Warm a ragged `kda_verify` that commits nothing. Returns False if that has to wait."""
+    capacity = arguments["records"].capacity
+
+    def case(batch: int) -> Sequence[torch.Tensor]:
+        counts = [capacity - row % capacity for row in range(batch)]
+        tokens, scratch = _kda_scratch(inputs, arguments, sum(counts), batch, batch)
+        slots, pools = scratch["state_indices"], _pools(scratch)
+        scratch["records"] = DraftRecords.allocate(capacity, *pools)
+        out = kda_verify(*tokens, **scratch, cu_seqlens=slots.new_tensor([0, *accumulate(counts)]))
+        # Kernels split a key's norm differently within the records, so compare what these replay.
+        given = {name: scratch.get(name) for name in (*_POOLS, "state_indices", "records")}
+        kda_commit(**given, num_accepted=slots.new_tensor(counts))
+        return out, *pools
+
+    cases = [functools.partial(case, batch) for batch in DECODE_BATCHES]
+    variant = (_given(arguments), capacity)
+    return warm(host, "kda_verify", (*inputs, *_pools(arguments)), cases, variant)
 
 
 def warm_mla(

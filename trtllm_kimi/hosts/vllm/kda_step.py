@@ -83,9 +83,14 @@ class KdaStep:
         return self._slots[: self._metadata.num_decodes]
 
     @functools.cached_property
-    def verify_slots(self) -> torch.Tensor:
+    def replay_rows(self) -> dict[str, Any]:
+        """The index tensors of `kda_verify` under `--use-replayssm`."""
         m = self._metadata
-        return m.spec_state_indices_tensor[: m.num_spec_decodes, 0] - 1
+        return {
+            "state_indices": m.spec_state_indices_tensor[: m.num_spec_decodes, 0] - 1,
+            "cu_seqlens": m.spec_query_start_loc[: m.num_spec_decodes + 1],
+            "record_indices": m.recoverssm_context.rows[: m.num_spec_decodes],
+        }
 
     @functools.cached_property
     def prefill_rows(self) -> dict[str, Any]:

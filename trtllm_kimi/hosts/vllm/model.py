@@ -52,6 +52,8 @@ class _Hooks(contextlib.ExitStack):
         for op in ("kda_prefill", "kda_decode"):
             if self._attempt(op, support.kda_refusal(config, op), lambda: self._kda(kda_ops)):
                 kda_ops.add(op)
+        if config.speculative_config is not None:
+            self._attempt("kda_verify", support.verify_refusal(config, kda_ops), self._replay)
         self._attempt("experts", support.experts_refusal(config), self._experts)
         if support.named_mla_backend(config) == MLA_BACKEND:
             our_mla = activation.record("mla_decode", None)
@@ -71,6 +73,13 @@ class _Hooks(contextlib.ExitStack):
         if not ops:
             self._plug(_ours("kda", "K3Kda"), _ours("kda", "KimiLinearKda"))
             self.enter_context(mock.patch.object(_ours("kda", "KdaLayer"), "selected", ops))
+
+    def _replay(self) -> None:
+        """Replace the layer that `_kda` has plugged in for K3."""
+        _ours("replay", "ReplayBuilder")
+        _ours("replay", "ReplayBackend")
+        layer = _ours("replay", "ReplayKda")
+        self.enter_context(mock.patch.dict(op_registry_oot, {layer.__bases__[-1].__name__: layer}))
 
     def _experts(self) -> None:
         _ours("experts", "Kernel")

@@ -1,12 +1,14 @@
 """Which deployments each part of the plugin takes. Nothing here imports vLLM."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from trtllm_kimi.hosts.activation import Host
 from trtllm_kimi.hosts.vllm import MLA_BACKEND
+from trtllm_kimi.ops.delta_rule.step import MAX_VERIFY_TOKENS
 
 VLLM = Host("vLLM", checks_proven_gpus=True)
 
@@ -44,6 +46,19 @@ def kda_refusal(config: Any, op: str) -> str | None:
     if cache.mamba_ssm_cache_dtype not in ("auto", "bfloat16", "float32"):
         return f"mamba_ssm_cache_dtype is {cache.mamba_ssm_cache_dtype}"
     return _named(config, _KDA_CHOICES[op])
+
+
+def verify_refusal(config: Any, kda_ops: Collection[str]) -> str | None:
+    """Say why drafts stay with vLLM's KDA kernels, given the KDA ops that are ours."""
+    kda = config.model_config.hf_text_config.linear_attn_config or {}
+    if not (config.cache_config.use_kda_recoverssm and kda.get("use_full_rank_gate")):
+        return "ours needs Kimi K3 with --use-replayssm"
+    if config.num_speculative_tokens >= MAX_VERIFY_TOKENS:
+        return f"ours takes at most {MAX_VERIFY_TOKENS - 1} drafts"
+    if not {"kda_prefill", "kda_decode"} <= set(kda_ops):
+        # Otherwise a mixed step would go to vLLM whole, and leave records that are not ours.
+        return "ours needs our prefill and decode too"
+    return kda_refusal(config, "kda_verify")
 
 
 def named_mla_backend(config: Any) -> str | None:

@@ -84,6 +84,24 @@ def test_an_option_leaves_only_its_own_part_to_vllm(changes, left, cause):
 
 
 @pytest.mark.parametrize(
+    ("replay", "k3", "drafts", "ops", "cause"),
+    [
+        (True, True, 15, ["kda_decode", "kda_prefill"], None),
+        (False, True, 3, ["kda_decode", "kda_prefill"], "--use-replayssm"),
+        (True, False, 3, ["kda_decode", "kda_prefill"], "Kimi K3"),
+        (True, True, 16, ["kda_decode", "kda_prefill"], "at most 15 drafts"),
+        (True, True, 3, ["kda_decode"], "our prefill"),
+    ],
+)
+def test_drafts_are_ours_only_where_vllm_replays_them(replay, k3, drafts, ops, cause):
+    config = k3_on_16_ranks()
+    config.cache_config.use_kda_recoverssm, config.num_speculative_tokens = replay, drafts
+    config.model_config.hf_text_config.linear_attn_config["use_full_rank_gate"] = k3
+    reason = support.verify_refusal(config, ops)
+    assert reason is None if cause is None else cause in reason
+
+
+@pytest.mark.parametrize(
     ("vllm", "cause"),
     [("None", "import of vllm halted"), ("SimpleNamespace(__version__='0.36.0')", "not 0.36.0")],
 )

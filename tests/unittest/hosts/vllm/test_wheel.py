@@ -19,6 +19,7 @@ from trtllm_kimi.hosts import vllm as plugin
 OURS = {
     path.stem: ast.parse(path.read_text()) for path in Path(plugin.__file__).parent.glob("*.py")
 }
+CLASSES = {n.name: n for tree in OURS.values() for n in tree.body if isinstance(n, ast.ClassDef)}
 MLA_COMMON = "vllm.model_executor.layers.attention.mla_attention"
 K3 = "vllm.models.kimi_k3.nvidia"
 
@@ -105,7 +106,7 @@ def subclasses(tree):
         module, _, name = ast.unparse(node.bases[-1]).rpartition(".") if node.bases else ("",) * 3
         home = known.get(module or name, ("",))
         if home[0].startswith("vllm") and node.name != "KdaLayer":  # That one is a mixin.
-            mixins = [classes[base.id] for base in node.bases[:-1]]
+            mixins = [CLASSES[base.id] for base in node.bases[:-1]]
             yield [node, *mixins], lineage(*((".".join(home), name) if module else home))
 
 
@@ -136,6 +137,7 @@ def test_overrides_have_vllms_signatures_and_use_attributes_that_exist():
     # A hook that vLLM renamed would otherwise pass as a method of our own.
     assert overridden >= {
         *("_forward", "_forward_prefill_fused", "_build_decode", "forward_mqa", "schedule"),
+        *("get_attn_backend", "get_builder_cls", "_get_recoverssm_context"),
         *("get_supported_kernel_block_sizes", "supports_device_cpu_query_lens_mismatch"),
     }
 
@@ -144,12 +146,19 @@ def test_kda_metadata_has_the_fields_that_we_read():
     read = attributes_of({"m", "self._metadata"}, [OURS["kda_step"]])
     assert "checkpoint" in read
     shared = members(lineage("vllm.v1.attention.backends.gdn_attn", "GDNAttentionMetadata"))
-    assert read - shared == {"spec_token_start"}
+    assert read - shared == {"spec_token_start", "recoverssm_context"}
     assert read <= members(lineage(f"{K3}.kda_metadata", "KimiK3KDAMetadata"))
     checkpoint = "vllm.model_executor.layers.mamba.checkpoint", "MambaPrefillCheckpointMetadata"
     assert attributes_of({"m.checkpoint"}, [OURS["kda_step"]]) <= members(lineage(*checkpoint))
     _, null_block = resolve("vllm.v1.attention.backends.utils", "NULL_BLOCK_ID")
     assert ast.literal_eval(null_block.value) == 0
+
+
+def test_our_commit_takes_the_arguments_of_the_one_that_it_replaces():
+    theirs = methods(lineage(f"{K3}.ops.recoverssm", "KDARecoverSSMCommitContext"))
+    assert parameters(methods([CLASSES["ReplayCommit"]])["commit"]) == parameters(theirs["commit"])
+    used = attributes_of({"context"}, lineage(f"{K3}.kda_metadata", "KimiK3KDAMetadata"))
+    assert used == {"commit"}
 
 
 def test_the_fp8_shim_calls_what_vllm_offers():
