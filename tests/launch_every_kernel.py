@@ -89,7 +89,8 @@ def expert_ops():
     shapes = (384, 1792), (384, 112), (384, 1792), (384, 112), (3584, 192), (3584, 12)
     experts = Mxfp4Experts.pack(*(torch.zeros(1, *shape, dtype=torch.uint8) for shape in shapes))
     for tokens in (ROWS, 256):
-        routed_experts(bf16(tokens, 3584), experts, int32(tokens, 2), torch.empty(tokens, 2))
+        routing = int32(tokens, 2), torch.empty(tokens, 2)
+        routed_experts(bf16(tokens, 3584), experts, *routing, fp8_activations=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,14 @@ inline float from_e4m3(u8 bits) {
   const float size = field == 0x7f ? NAN : __uint_as_float(field << 20) * 0x1p120f;
   return bits >> 7 ? -size : size;
 }
+inline u32 to_e4m3(float x) {
+  const u32 sign = __float_as_uint(x) >> 24 & 0x80;
+  const float size = fminf(fabsf(x), 448);
+  if (x != x) return 0x7f;
+  if (size < 0x1p-6f) return sign | lrintf(size * 0x1p9f);
+  const u32 bits = __float_as_uint(size) - (120 << 23);
+  return sign | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
 inline u32 to_f16(float x) {
   const u32 sign = __float_as_uint(x) >> 16 & 0x8000;
   const float size = fabsf(x);
@@ -60,6 +68,7 @@ u32 scale_bf16(u32 pair, u32 factors) {
   return pack_bf16(emu::from_bf16(pair) * factor, emu::from_bf16(pair >> 16) * factor);
 }
 
+inline u32 pack_e4m3(float low, float high) { return emu::to_e4m3(low) | emu::to_e4m3(high) << 8; }
 inline void e4m3_to_f16(u32 four, u32& low, u32& high) {
   low = pack_f16(emu::from_e4m3(four), emu::from_e4m3(four >> 8));
   high = pack_f16(emu::from_e4m3(four >> 16), emu::from_e4m3(four >> 24));

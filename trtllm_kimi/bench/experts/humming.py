@@ -59,7 +59,7 @@ class Humming:
         with set_forward_context(None, self._config):
             return layer.quant_method.apply(layer, step.x, step.weights, step.ids, None, None)
 
-    def scratch_bytes(self, step: Step) -> int:
+    def workspace_bytes(self, step: Step) -> int:
         """Return the size of the two workspaces that vLLM holds for the call."""
         layer, (tokens, top_k) = self._layer, step.ids.shape
         *shapes, _ = layer.quant_method.moe_kernel.fused_experts.workspace_shapes(

@@ -72,7 +72,9 @@ def draw_step(layer: Layer, tokens: int, routing: str, seed: int, device: torch.
 def exact_rows(experts: Mxfp4Experts, step: Step, rows: torch.Tensor) -> torch.Tensor:
     """Return some tokens' results in float64."""
     x, ids, weights = (tensor[rows] for tensor in step)
-    return weighted_sum(ExpertsCall(x, experts, ids, weights, None, "situ", BETA, LINEAR_BETA, x))
+    return weighted_sum(
+        ExpertsCall(x, experts, ids, weights, None, "situ", BETA, LINEAR_BETA, False, x)
+    )
 
 
 def bytes_read(experts: Mxfp4Experts, step: Step) -> int:

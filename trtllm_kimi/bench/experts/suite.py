@@ -1,12 +1,13 @@
 """`routed_experts` beside Humming, on the same weights and routing."""
 
 import functools
+import itertools
 import logging
 import random
 import re
 import statistics
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +24,8 @@ TP8, TP16 = Layer("TP8", 896, 384), Layer("TP16", 896, 192)
 # One rank alone with its share of the pairs, and the same rank given all 16 ids of each token.
 EP8, EP8_MAPPED = Layer("EP8", 112, 3072, top_k=2), Layer("EP8 mapped", 112, 3072, ranks=8)
 EP32_MAPPED = Layer("EP32 mapped", 28, 3072, ranks=32)
-_OURS, _HUMMING, _HUMMING_FP8 = "ours", "Humming", "Humming FP8"
-_ERROR_LIMITS = {_OURS: 0.005, _HUMMING: 0.02, _HUMMING_FP8: 0.1}
+_OURS, _HUMMING, _OURS_FP8, _HUMMING_FP8 = "ours", "Humming", "ours FP8", "Humming FP8"
+_ERROR_LIMITS = {_OURS: 0.005, _HUMMING: 0.02, _OURS_FP8: 0.05, _HUMMING_FP8: 0.1}
 _CHECKED_TOKENS = 6
 
 
@@ -46,13 +47,11 @@ def benchmarks() -> list[Benchmark]:
         for routing in ("zipf", "hot")
         for tokens in (32, 512, 8192)
     ]
+    bf16 = [_OURS, _HUMMING]
     tables = {
-        "k3": (
-            [Case(layer, tokens) for layer in (TP8, EP8) for tokens in sizes],
-            [_HUMMING, _HUMMING_FP8],
-        ),
-        "skewed": (skewed, [_HUMMING]),
-        "drawn": (_drawn_cases(), [_HUMMING]),
+        "k3": ([Case(layer, n) for layer in (TP8, EP8) for n in sizes], list(_ERROR_LIMITS)),
+        "skewed": (skewed, bf16),
+        "drawn": (_drawn_cases(), bf16),
     }
     return [
         Measurement(
@@ -75,37 +74,41 @@ def _drawn_cases() -> list[Case]:
 
 
 @torch.no_grad()
-def _measure(cases: list[Case], peers: list[str], options: Options) -> Findings:
+def _measure(cases: list[Case], names: list[str], options: Options) -> Findings:
     cases = [case for case in cases if re.search(options.cases, str(case))]
-    peers = [peer for peer in peers if re.search(options.contenders, peer)]
+    names = [name for name in names if re.search(options.contenders, name)]
     found = Findings([], [])
-    for layer in dict.fromkeys(case.layer for case in cases):
-        _measure_layer(
-            layer, [case for case in cases if case.layer == layer], peers, options, found
-        )
-    ratios = [row.get("speed-up") for row in found.rows]
-    if len(ratios) > 1 and None not in ratios:
-        for label, summary in (("geometric mean", statistics.geometric_mean), ("least", min)):
-            found.rows.append({"case": label, "speed-up": summary(ratios)})  # type: ignore[operator]
+    for layer, its_cases in itertools.groupby(cases, lambda case: case.layer):
+        _measure_layer(layer, its_cases, names, options, found)
+    ratios = [ratio for row in found.rows if isinstance(ratio := row.get("speed-up"), float)]
+    if len(ratios) == len(cases) > 1:
+        found.rows.append({"case": "geometric mean", "speed-up": statistics.geometric_mean(ratios)})
+        found.rows.append({"case": "least", "speed-up": min(ratios)})
     return found
 
 
 def _measure_layer(
-    layer: Layer, cases: Iterable[Case], peers: list[str], options: Options, found: Findings
+    layer: Layer, cases: Iterable[Case], names: list[str], options: Options, found: Findings
 ) -> None:
     checkpoint = layer.checkpoint(options.device)
     experts, expert_map = Mxfp4Experts.pack(*checkpoint), layer.expert_map(options.device)
-    hummings = {}
-    try:
-        hummings = {peer: Humming(layer, checkpoint, fp8=peer == _HUMMING_FP8) for peer in peers}
-    except ImportError as error:
-        logger.warning("Humming is left out: %s", error)
+
+    def ours(step: Step, fp8: bool) -> torch.Tensor:
+        x, ids, weights = step
+        return routed_experts(x, experts, ids, weights, expert_map=expert_map, fp8_activations=fp8)
+
+    contenders: dict[str, Any] = {}
+    for name in names:
+        fp8 = name in (_OURS_FP8, _HUMMING_FP8)
+        try:
+            if name in (_OURS, _OURS_FP8):
+                contenders[name] = functools.partial(ours, fp8=fp8)
+            else:
+                contenders[name] = Humming(layer, checkpoint, fp8=fp8)
+        except ImportError as error:
+            logger.warning("%s is left out: %s", name, error)
     del checkpoint
 
-    def ours(step: Step) -> torch.Tensor:
-        return routed_experts(step.x, experts, step.ids, step.weights, expert_map=expert_map)
-
-    contenders: dict[str, Callable[[Step], torch.Tensor]] = {_OURS: ours, **hummings}
     for case in cases:
         draw = functools.partial(problem.draw_step, *case, device=options.device)
         first = draw(0)
@@ -126,9 +129,9 @@ def _measure_layer(
         row: Row = {"case": str(case), "floor": floor, **times}
         if _OURS in times and _HUMMING in times:
             row["speed-up"] = times[_HUMMING] / times[_OURS]
-            row["scratch share"] = _scratch_bytes(ours, first) / hummings[_HUMMING].scratch_bytes(
-                first
-            )
+            humming = contenders[_HUMMING]
+            theirs = humming.workspace_bytes(first) + _scratch_bytes(humming, first)
+            row["scratch share"] = _scratch_bytes(contenders[_OURS], first) / theirs
         row["errors, %"] = " / ".join(f"{100 * error:.2f}" for error in errors.values())
         logger.info("timed %s", row)
         found.rows.append(row)

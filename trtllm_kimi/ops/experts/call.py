@@ -16,6 +16,7 @@ class ExpertsCall(NamedTuple):
     activation: str
     situ_beta: float
     situ_linear_beta: float
+    fp8_activations: bool
     out: torch.Tensor
 
     def local_ids(self) -> torch.Tensor:

@@ -13,8 +13,8 @@ A register is a pair of bf16 in which only the sign, the last two bits of the ex
 first of the fraction are set. That reads as the E2M1 value times 2^-126, subnormals included, so
 one product with 2^126 times the scale finishes it. The four registers are shifted to share a word.
 
-bf16 has no 2^126 times a scale above 2. A row with such a scale is therefore stored divided by a
-power of two, its row exponent, which multiplies the row's results.
+bf16 has no 2^126 times a scale above 2. Each row is therefore stored with its largest scale moved
+to 2, and its row exponent moves its results back.
 """
 
 import functools
@@ -43,11 +43,11 @@ def pack_panels(values: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tenso
             for register, table in enumerate(_bits_of_pairs(values.device))
         ),
     )
-    excess = scales.amax(-1, keepdim=True).clamp_min(128) - 128
-    factors = (scales + (126 - excess)).unflatten(5, (-1, 2)).permute(0, 1, 5, 3, 2, 4, 6)
+    largest = scales.amax(-1, keepdim=True).clamp_min(2)
+    factors = (scales + (254 - largest)).unflatten(5, (-1, 2)).permute(0, 1, 5, 3, 2, 4, 6)
     words = words.view(torch.uint8).view(experts, panels, -1, WORD_BYTES)
     chunks = torch.cat([words, factors.flatten(3)], dim=3)
-    return chunks, (excess + 127).transpose(2, 3).reshape(experts, panels, PANEL_ROWS)
+    return chunks, (largest - 1).transpose(2, 3).reshape(experts, panels, PANEL_ROWS)
 
 
 def unpack_panels(chunks: torch.Tensor, row_exponents: torch.Tensor) -> torch.Tensor:

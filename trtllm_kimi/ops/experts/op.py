@@ -10,6 +10,7 @@ from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
+    check_flag,
     check_positive,
     check_rows,
     check_tensor,
@@ -37,6 +38,7 @@ def routed_experts(
     situ_beta: float = 4.0,
     situ_linear_beta: float = 25.0,
     expert_map: torch.Tensor | None = None,
+    fp8_activations: bool = False,
     out: torch.Tensor | None = None,
 ) -> ExpertsCall:
     """Return each token's weighted sum of `w2 @ act(w1 @ x, w3 @ x)` over its experts.
@@ -56,6 +58,8 @@ def routed_experts(
         situ_linear_beta: SiTU's c.
         expert_map: int32 `[all ranks' experts]`. If given, ids are first looked up in it, and
             those outside it add nothing.
+        fp8_activations: Allow gate and up to take `x` rounded to E4M3, under a scale for each
+            token. The Hopper kernel does so in large steps, whose error then rises to about 4%.
         out: Like `x`, and may be `x`.
 
     Returns:
@@ -77,11 +81,12 @@ def routed_experts(
         raise ValueError(f"activation must be 'situ' or 'silu', got {activation!r}")
     beta = check_positive("situ_beta", situ_beta)
     linear_beta = check_positive("situ_linear_beta", situ_linear_beta)
+    fp8 = check_flag("fp8_activations", fp8_activations)
     if out is None:
         out = x.new_empty(x.shape)
     else:
         check_rows("out", out, x.shape, (x.dtype,), device)
         check_apart(out, ("x", "expert_weights"), (x, expert_weights), in_place=("x",))
     return ExpertsCall(
-        x, experts, expert_ids, expert_weights, expert_map, activation, beta, linear_beta, out
+        x, experts, expert_ids, expert_weights, expert_map, activation, beta, linear_beta, fp8, out
     )

@@ -7,12 +7,10 @@ from tests.expert_cases import checkpoint, exact, routing
 from tests.numerics import relative_error, same_bits
 from trtllm_kimi.ops import Mxfp4Experts, routed_experts
 from trtllm_kimi.ops.experts import tuning
-from trtllm_kimi.ops.experts.hopper import launch
 from trtllm_kimi.ops.runtime import loaded_kernels
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
 LIMIT = 0.005
-VARIANTS = [rule.choice for rule in tuning.VARIANT.rules]
 GPU_TIERS = [
     pytest.param(Tier.HOPPER, marks=pytest.mark.hopper),
     pytest.param(Tier.TRITON, marks=pytest.mark.gpu),
@@ -29,17 +27,18 @@ def worst_row(got, expected):
     return ((got - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-300)).max()
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.tile_rows)
-def test_every_tile_size(hopper_device, variant):
-    """Three panels leave a warpgroup without one, and the largest expert takes three tiles."""
-    sizes = [1, 9, variant.tile_rows, 0, 2 * variant.tile_rows + 1]
+@pytest.mark.parametrize("name", ["SLICED", "SMALL", "MEDIUM", "LARGE"])
+def test_every_tile_size(hopper_device, name):
+    """Five panels leave a warpgroup without one, and five chunks make uneven slices."""
+    variant = getattr(tuning, name)
+    sizes = [1, 0, variant.tile_rows + 1]
     if hopper_device.type == "cuda":
-        sizes += range(variant.tile_rows + 2)
+        sizes += [*range(variant.tile_rows + 1), 2 * variant.tile_rows + 1]
     ids = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     ids = ids[torch.randperm(len(ids)), None].to(hopper_device)
     tensors, x = (
-        checkpoint(len(sizes), 192, 96, hopper_device),
-        tokens_for(len(ids), 96, hopper_device),
+        checkpoint(len(sizes), 288, 288, hopper_device),
+        tokens_for(len(ids), 288, hopper_device),
     )
     weights = torch.ones_like(ids, dtype=torch.float32)
     with tuning.VARIANT.override(variant):
@@ -47,13 +46,30 @@ def test_every_tile_size(hopper_device, variant):
     assert worst_row(got, exact(tensors, x, ids, weights)) < 2 * LIMIT
 
 
-def test_the_cut_of_the_work_changes_no_bit(hopper_device, monkeypatch):
+def test_fp8_activations_round_only_the_tokens(hopper_device):
+    tensors, x = checkpoint(2, 64, 96, hopper_device), tokens_for(190, 96, hopper_device)
+    tensors[1][:, :, 0] -= 10
+    x *= torch.logspace(-2, 0, len(x), device=hopper_device)[:, None]
+    x[1], x[2, 5] = 0, torch.nan
+    experts, (ids, weights) = Mxfp4Experts.pack(*tensors), routing(len(x), 2, 1, hopper_device)
+    got = routed_experts(x, experts, ids, weights, fp8_activations=True)
+    assert not got[1].any() and got[2].isnan().all()
+    factors = torch.full((), 448.0) / x.float().abs().amax(1, keepdim=True)
+    rounded = (x * factors).to(torch.float8_e4m3fn).float() / factors
+    assert worst_row(got[3:], exact(tensors, rounded, ids, weights)[3:]) < 2 * LIMIT
+    assert LIMIT < relative_error(got[3:], exact(tensors, x, ids, weights)[3:]) < 0.05
+
+
+def test_the_cut_of_the_work_changes_no_bit(hopper_device):
     tensors, x = checkpoint(40, 32, 640, hopper_device), tokens_for(12, 640, hopper_device)
     experts, (ids, weights) = Mxfp4Experts.pack(*tensors), routing(12, 40, 9, hopper_device)
     expected = routed_experts(x, experts, ids, weights)
     assert relative_error(expected, exact(tensors, x, ids, weights)) < LIMIT
-    monkeypatch.setattr(launch, "_PAIRS_PER_SORT_BLOCK", 50)
-    with tuning.VARIANT.override(VARIANTS[-1]), tuning.SLABS.override(2):
+    with (
+        tuning.VARIANT.override(tuning.LARGE),
+        tuning.SLABS.override(2),
+        tuning.SORT_BLOCKS.override(3),
+    ):
         assert same_bits(routed_experts(x, experts, ids, weights), expected)
     assert same_bits(routed_experts(x[3:4], experts, ids[3:4], weights[3:4]), expected[3:4])
 

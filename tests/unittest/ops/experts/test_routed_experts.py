@@ -100,6 +100,7 @@ def test_a_nan_stays_with_its_token(tuned_backend):
     assert same_bits(got[::2], clean[::2])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_scales_over_their_whole_range(tuned_backend):
     """Each row of the down projection has its own scale, so each column is judged alone."""
     tensors, x, ids, weights = problem(tuned_backend, tokens=8, count=2, hidden=256)

@@ -12,6 +12,8 @@ struct Params {
   const void* ids;
   const void* weights;
   const int* expert_map;
+  const float* token_scales;  // for FP8, or null
+  float* row_scales;
   int* counts;      // [blocks, experts]
   int* row_tokens;  // [pairs]
   int2* pair_rows;  // [pairs]: the sorted row or -1, and the bits of the float weight
@@ -140,6 +142,7 @@ KERNEL(THREADS, 1) experts_sort(PARAMS(Params) p) {
     const float weight = pair == pairs.first ? first_weight : weight_of(p, pair);
     const int row = expert < 0 ? -1 : atomicAdd(of_expert + expert, 1);
     if (row >= 0) p.row_tokens[row] = pair / p.top_k;
+    if (row >= 0 && p.token_scales) p.row_scales[row] = p.token_scales[pair / p.top_k];
     p.pair_rows[pair] = {row, int(__float_as_uint(weight))};
   });
 }

@@ -58,6 +58,13 @@ DEVICE u32 scale_bf16(u32 pair, u32 factors) {
   return d;
 }
 
+// Two E4M3 values in the low 16 bits. Overflow gives the largest finite one, and NaN stays NaN.
+DEVICE u32 pack_e4m3(float low, float high) {
+  u16 d;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(d) : "f"(high), "f"(low));
+  return d;
+}
+
 // Widens four E4M3 values to two fp16 pairs, exactly.
 DEVICE void e4m3_to_f16(u32 four, u32& low, u32& high) {
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
