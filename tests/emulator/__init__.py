@@ -58,8 +58,8 @@ class _Function:
         assert device.type == "cpu", "the emulator takes CPU tensors"
         self._variant = variant
         self._resident = tiers.multiprocessor_count(device)
-        self._library = ctypes.CDLL(str(_build(variant)))
-        self._library.emulate.restype = ctypes.c_char_p
+        self._emulate = ctypes.CDLL(str(_build(variant)))[f"emulate_{variant.name}"]
+        self._emulate.restype = ctypes.c_char_p
 
     def launch(self, grid, params):
         variant = self._variant
@@ -67,7 +67,7 @@ class _Function:
         assert variant.shared_bytes <= 227 * 1024
         block = (variant.threads, variant.shared_bytes, variant.cluster)
         launch = struct.pack("8I", *grid, *block, self._resident, self.seed)
-        if fault := self._library.emulate(launch, params):
+        if fault := self._emulate(launch, params):
             raise EmulationError(f"{variant.name}: {fault.decode()}")
 
     def resident_blocks(self):
@@ -75,15 +75,15 @@ class _Function:
 
 
 def _build(variant):
-    """Compile the kernel into a shared library, kept beside the cubins."""
-    flags = [*_FLAGS, f"-DEMULATED_KERNEL={variant.name}"]
-    flags += [f"-D{name}={int(value)}" for name, value in variant.defines.items()]
+    """Compile all functions of the kernel's file into a library, kept beside the cubins."""
+    flags = [*_FLAGS, *(f"-D{name}={int(value)}" for name, value in variant.defines.items())]
     twins = [path.read_bytes() for path in sorted(INCLUDE_DIR.iterdir())]
     source = variant.source
     text = source.text() + (INCLUDE_DIR / "entry.cpp").read_bytes()
+    text += "".join(f"EMULATE({name})\n" for name in source.functions).encode()
     inputs = (text, source.headers(), twins, flags)
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
-    library = disk_cache.cache_dir() / "emulator" / f"{variant.name}-{key}.so"
+    library = disk_cache.cache_dir() / "emulator" / f"{source.path.stem}-{key}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_suffix(f".{os.getpid()}")

@@ -1,12 +1,18 @@
-// The library's entry point. The kernel's source and params_check.cuh come ahead of this file.
+// Follows a kernel's source. EMULATE(name) then gives the library an entry point for that function.
 
-using EmulatedParams = decltype(params_check::struct_of(EMULATED_KERNEL));
-
-extern "C" [[gnu::visibility("default")]] const char* emulate(const void* launch,
-                                                              const void* bytes) {
-  static EmulatedParams params;
+template <class Params>
+const char* emulate(void (*kernel)(Params), const void* launch, const void* bytes) {
+  static Params params;
+  static void (*chosen)(Params);
   memcpy((void*)&params, bytes, sizeof params);
   memcpy(&emu::launch, launch, sizeof emu::launch);
-  emu::body = [] { EMULATED_KERNEL(params); };
+  chosen = kernel;
+  emu::body = [] { chosen(params); };
   return emu::run_grid();
 }
+
+#define EMULATE(name)                                                                     \
+  extern "C" [[gnu::visibility("default")]] const char* emulate_##name(const void* launch, \
+                                                                       const void* bytes) { \
+    return emulate(name, launch, bytes);                                                  \
+  }
