@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from trtllm_kimi.ops.runtime.tiers import capability
 
 Switch = Literal["auto", "on", "off"]
-OPS = ("kda_prefill", "kda_decode", "kda_verify", "mla_decode", "experts")
+OPS = ("kda_prefill", "kda_decode", "kda_verify", "mla_decode", "experts", "attention_residual")
 
 
 def variable(setting: str) -> str:
@@ -32,6 +32,7 @@ class Settings(BaseModel):
     kda_verify: Switch = Field("auto", description="Use our KDA verify, in vLLM.")
     mla_decode: Switch = Field("auto", description="Use our MLA decode.")
     experts: Switch = Field("auto", description="Use our MXFP4 routed experts.")
+    attention_residual: Switch = Field("auto", description="Use ours, in TensorRT-LLM.")
     self_check: Switch = Field("auto", description="Compare each op with its reference in warm-up.")
     strict: bool = Field(False, description="Raise where the host's interface does not match.")
 

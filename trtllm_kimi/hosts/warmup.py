@@ -10,9 +10,12 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from trtllm_kimi.hosts.activation import Host
 from trtllm_kimi.hosts.settings import variable
+from trtllm_kimi.hosts.usage import uncounted
+from trtllm_kimi.ops import Mxfp4Experts, routed_experts
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan, kda_prefill
 from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_commit, kda_decode, kda_verify
 from trtllm_kimi.ops.mla.decode import mla_decode
@@ -130,6 +133,38 @@ def warm_mla(
     return warm(host, "mla_decode", (q, kv_cache), cases, (ragged, lse))
 
 
+def warm_experts(
+    host: Host,
+    x: torch.Tensor,
+    experts: Mxfp4Experts,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    max_tokens: int,
+    **options: Any,
+) -> bool:
+    """Warm `routed_experts` for such calls of up to `max_tokens`. Returns False if that must wait.
+
+    The cases read these `experts` themselves, since a scratch layer would take gigabytes.
+    """
+    top_k, expert_map = expert_ids.shape[1], options.get("expert_map")
+
+    def case(tokens: int) -> Sequence[torch.Tensor]:
+        random, held = Scratch(x.device), torch.arange(experts.num_experts, device=x.device)
+        if expert_map is not None:
+            held = (expert_map >= 0).nonzero()[:, 0]
+        # Few experts, from first to last, because the reference expands each one that is chosen.
+        spread = torch.linspace(0, len(held) - 1, min(len(held), top_k + 3)).long()
+        choices = F.pad(held[spread], (0, max(1, top_k - len(spread))), value=-1)
+        order = random.rows(x.new_empty(1, len(choices)), tokens).topk(top_k).indices
+        ids, weights = choices[order].to(expert_ids.dtype), random.rows(expert_weights, tokens)
+        return (routed_experts(random.rows(x, tokens), experts, ids, weights, **options),)
+
+    sizes = {min(1 << i, max_tokens) for i in range(max_tokens.bit_length() + 1)}
+    cases = [functools.partial(case, tokens) for tokens in sorted(sizes)]
+    variant = (experts.num_experts, experts.intermediate_size, max_tokens, _given(options))
+    return warm(host, "experts", (x, expert_ids, expert_weights), cases, variant)
+
+
 def warm(
     host: Host,
     op: str,
@@ -156,13 +191,16 @@ def warm(
     if is_recording(device):
         return False
     key = (op, device, variant, *((t.shape[1:], t.stride()[1:], t.dtype) for t in layout))
+    if key in _warmed:
+        return True
     check = host.checks_kernels(device)
-    if key not in _warmed and (check or device.type == "cuda"):
+    if check or device.type == "cuda":
         limit = _FP8_LIMIT if any(tensor.dtype == FP8 for tensor in layout) else _LIMIT
-        for case in cases:
-            results = case()
-            if check:
-                _compare(op, results, case, limit)
+        with uncounted():
+            for case in cases:
+                results = case()
+                if check:
+                    _compare(op, results, case, limit)
         _warmed.add(key)
     return True
 
@@ -171,7 +209,8 @@ def _compare(op: str, results: Sequence[torch.Tensor], case: Case, limit: float)
     with force_tier(Tier.REFERENCE):
         references = case()
     for result, reference in zip(results, references, strict=True):
-        error = float((result.float() - reference.float()).norm() / reference.float().norm())
+        size = reference.float().norm().clamp_min(1e-30)  # Dummy weights may give all zeros.
+        error = float((result.float() - reference.float()).norm() / size)
         if not error <= limit:
             raise RuntimeError(
                 f"{op} failed its self-check on this GPU: it differs from its reference by "
