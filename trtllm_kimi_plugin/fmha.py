@@ -31,7 +31,7 @@ class MlaDecode:
     kv_factor: int
     _get_total_num_blocks: Any
     _build_pages: Any
-    _is_warm = False
+    _warm_chains: frozenset[int] = frozenset()
 
     @classmethod
     def _is_available(cls, attn: Any) -> bool:
@@ -52,7 +52,7 @@ class MlaDecode:
         try:
             reason = "separate keys or values" if k is not None or v is not None else None
             reason = reason or self._refusal(q, metadata, forward_args)
-        except (AttributeError, TypeError, ValueError) as mismatch:
+        except (AttributeError, RuntimeError, TypeError, ValueError) as mismatch:
             # Instance attributes, buffers and a native signature can be checked no sooner.
             TENSORRT_LLM.leave("mla_decode", mismatch)
             return False
@@ -69,16 +69,17 @@ class MlaDecode:
             return reason
         # Gather the operands as `forward` will, while declining is still possible.
         self._pages(q, metadata)
-        self._query_and_scales(q, forward_args)
+        self._query_and_scales(q, metadata, forward_args)
         return None
 
     def forward(self, q: torch.Tensor, k: Any, v: Any, metadata: Any, forward_args: Any) -> None:
-        """Attend over the cache, which already holds the new token, into `forward_args.output`."""
+        """Attend over the cache, which already holds the new tokens, into `forward_args.output`."""
         kv_cache, block_table, seq_lens = self._pages(q, metadata)
-        query, bmm1_scale, bmm2_scale = self._query_and_scales(q, forward_args)
-        if not self._is_warm:
-            self._is_warm = warmup.warm_mla(TENSORRT_LLM, query, kv_cache)
-        out = forward_args.output.view(len(q), -1, LATENT_DIM)
+        query, bmm1_scale, bmm2_scale = self._query_and_scales(q, metadata, forward_args)
+        chain = query.shape[1]
+        if chain not in self._warm_chains and warmup.warm_mla(TENSORRT_LLM, query, kv_cache):
+            self._warm_chains |= {chain}
+        out = forward_args.output.view(*query.shape[:-1], LATENT_DIM)
         scales = {"bmm1_scale": bmm1_scale, "bmm2_scale": bmm2_scale}
         mla_decode(query, kv_cache, block_table, seq_lens, **scales, out=out)
 
@@ -87,7 +88,7 @@ class MlaDecode:
 
         Page ids count from the layer's base, and a V2 pool's extent may pass mapped memory.
         """
-        attn, first, batch = self.attn, metadata.num_contexts, len(q)
+        attn, first, batch = self.attn, metadata.num_contexts, metadata.num_generations
         pool, tables, _ = self._build_pages(
             metadata.host_kv_cache_pool_pointers,
             metadata.host_kv_cache_pool_mapping,
@@ -111,9 +112,12 @@ class MlaDecode:
         check_tensor("kv_lens_cuda_runtime", lengths, (batch,), int32, q.device, dense_from=0)
         return pool[:, 0], tables[:, 0], lengths
 
-    def _query_and_scales(self, q: torch.Tensor, forward_args: Any) -> tuple[Any, ...]:
+    def _query_and_scales(
+        self, q: torch.Tensor, metadata: Any, forward_args: Any
+    ) -> tuple[Any, ...]:
+        """Return the query as `[B, 1 + drafts, H, 576]`, then the two scales."""
         attn = self.attn
-        q = q.view(len(q), attn.num_heads, ROW_DIM)
+        q = q.view(metadata.num_generations, -1, attn.num_heads, ROW_DIM)
         if not attn.has_fp8_kv_cache:
             return q, 1 / (attn.q_scaling * math.sqrt(attn.qk_nope_head_dim + ROPE_DIM)), 1.0
         # The kernel reads element 0 of each on the device; BMM1's element 1 is its log2 form.

@@ -13,9 +13,8 @@ from trtllm_kimi_plugin.host import find
 
 _MAX_HEADS = 128
 _BIASED_POSITION_TYPES = (4, 5, 6, 7, 10)  # ALiBi, relative and the like: they alter the scores.
-_SPECULATION_FLAGS = (
-    "is_spec_decoding_enabled", "use_spec_decoding", "is_spec_dec_tree", "is_spec_dec_dynamic_tree",
-)  # fmt: skip
+_UNCHAINED_DRAFTS = ("is_spec_dec_tree", "is_spec_dec_dynamic_tree", "is_ragged_verify")
+_SPECULATION_FLAGS = ("is_spec_decoding_enabled", "use_spec_decoding")
 
 # The forward arguments that we read, and those that only serve preprocessing or other libraries.
 # Any other that is set asks for something: sinks, a bias, mask data, Sage, quantized output,
@@ -35,7 +34,8 @@ def refusal(attn: Any, q: torch.Tensor, metadata: Any, forward_args: Any) -> str
     """Say why a generation-only call is not ours, from its settings and shapes alone."""
     return (
         _layer_refusal(attn)
-        or _step_refusal(metadata, q)
+        or _step_refusal(metadata)
+        or _chain_refusal(metadata, len(q), forward_args)
         or _argument_refusal(forward_args, metadata.max_seq_len)
         or _tensor_refusal(attn.num_heads, q, forward_args.output)
         or _cache_refusal(attn, metadata)
@@ -72,19 +72,32 @@ def _layer_refusal(attn: Any) -> str | None:
     return None
 
 
-def _step_refusal(metadata: Any, q: torch.Tensor) -> str | None:
-    if any(getattr(metadata, flag, False) for flag in _SPECULATION_FLAGS):
-        return "speculative decoding"
+def _step_refusal(metadata: Any) -> str | None:
     if metadata.beam_width != 1:
         return "beam search"
-    if len(q) != metadata.num_generations:
-        return "more than one token a request"
     if metadata.is_cross:
         return "cross attention"
     if getattr(metadata, "helix_position_offsets", None) is not None:
         return "Helix parallelism"
     if getattr(metadata, "num_sparse_topk", 0):
         return "sparse attention"
+    return None
+
+
+def _chain_refusal(metadata: Any, tokens: int, forward_args: Any) -> str | None:
+    """The host's FlashMLA call shows what a chain means: causal, with lengths that count it all."""
+    if any(getattr(metadata, flag, False) for flag in _UNCHAINED_DRAFTS):
+        return "speculative trees or ragged drafts"
+    speculates = any(getattr(metadata, flag, False) for flag in _SPECULATION_FLAGS)
+    if tokens == metadata.num_generations and not speculates:
+        return None
+    # Without FlashMLA a later step may be ragged, and get the answer that is cached for this one.
+    if not getattr(metadata, "enable_flash_mla", False):
+        return "speculative decoding off Hopper"
+    if tokens % metadata.num_generations:
+        return "requests with unequal numbers of tokens"
+    if tokens > metadata.num_generations and forward_args.attention_mask != "causal":
+        return "drafts that see one another"
     return None
 
 

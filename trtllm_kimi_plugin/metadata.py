@@ -1,6 +1,5 @@
 """The host's K3 metadata, extended with our prefill plan so that a step builds it only once."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from trtllm_kimi.hosts.interface import HostMismatchError, require_parameters
 from trtllm_kimi.hosts.warmup import is_recording
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan
-from trtllm_kimi_plugin.host import find
+from trtllm_kimi_plugin.host import KIMI_MODELING, combined, find
 
 # The host hands its dispatch `cu_seqlens` but not the metadata, so the step is looked up here.
 _latest: "weakref.ref[StepPlan] | None" = None
@@ -47,21 +46,14 @@ def plan_for(cu_seqlens: torch.Tensor, tokens: int) -> KdaPrefillPlan | None:
 def metadata_class() -> type:
     """Return our subclass of the metadata class that the host's text model declares."""
     k3_metadata = find("_torch.modules.kimi_kda.kimi_k3_mamba_metadata", "KimiK3MambaMetadata")
-    declared = find(
-        "_torch.models.modeling_kimi_linear", "KimiLinearForCausalLM.mamba_metadata_cls"
-    )
+    declared = find(KIMI_MODELING, "KimiLinearForCausalLM.mamba_metadata_cls")
     if not (isinstance(declared, type) and issubclass(declared, k3_metadata)):
         raise HostMismatchError(f"mamba_metadata_cls is {declared!r}, not a KimiK3MambaMetadata")
     require_parameters(getattr(declared, "prepare", None), ("attn_metadata",))
-    return _with_plan(declared)
+    return combined(StepPlan, declared)
 
 
 def install(model: Any) -> None:
     """Declare our class on the top-level model, which is where the executor looks."""
     # On our subclass, because the host's wrapper may define a read-only property.
     type(model).mamba_metadata_cls = metadata_class()
-
-
-@functools.cache
-def _with_plan(base: type) -> type:
-    return type(f"Planned{base.__name__}", (StepPlan, base), {})

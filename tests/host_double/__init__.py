@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tests.host_double import attention, cache, kda, models
+from tests.host_double import attention, cache, kda, kda_branches, models, moe
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,26 @@ class Revision:
     plus_prepends: bool = False  # Otherwise "+name" in TLLM_FMHA_LIBS keeps the registry's order.
     has_private_hooks: bool = True
     backends: str = "_torch.attention.backends"
+    mixer: type = kda.Mixer
+    sm: int = 90
 
 
 OLDER = Revision(normalises_qk=False, has_private_hooks=False, backends="_torch.attention_backend")
 NEWER = Revision(plus_prepends=True)
+SNAPSHOTS = Revision(mixer=kda_branches.SnapshotMixer)
+CONV_HOOK = Revision(mixer=kda_branches.ConvHookMixer, normalises_qk=False)
+BLACKWELL = Revision(sm=100)
 
 
 def symbols(revision):
     """Return fresh host classes and registries, by module and name."""
     table = {
         **cache.SYMBOLS,
+        **moe.SYMBOLS,
         **kda.symbols(revision),
         **attention.symbols(revision),
+        "_utils": {"get_sm_version": lambda: revision.sm},
+        "quantization.mode": {"QuantMode": cache.QuantMode, "QuantAlgo": moe.QuantAlgo},
     }
     table |= models.symbols(table, revision)
     return {f"tensorrt_llm.{module}": names for module, names in table.items()}

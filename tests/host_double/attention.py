@@ -87,6 +87,8 @@ class TrtllmAttentionMetadata:
     use_spec_decoding: bool = False
     is_spec_dec_tree: bool = False
     is_spec_dec_dynamic_tree: bool = False
+    is_ragged_verify: bool = False  # This and the next: 00458fc2.
+    enable_flash_mla: bool = True
     helix_position_offsets: Any = None
     num_sparse_topk: int = 0
 
@@ -130,21 +132,34 @@ class _PrivateHooks(_PublicHooks):
         return True
 
 
+def attend(attn, queries, metadata, row):
+    """Attend in fp32 with a request's newest tokens, `[n, H, 576]`, each up to its own position.
+
+    For drafts too: `attentionOp.cpp` makes FlashMLA causal above one token [#57623691929], and
+    `mlaKernels.cu` puts token j at the length - n + j [#60254515181].
+    """
+    length, ids = (
+        int(metadata.kv_lens_cuda_runtime[row]),
+        metadata.kv_cache_block_offsets[0, row, 0],
+    )
+    rows = metadata.kv_cache_manager.rows(attn.layer_idx, ids[ids >= 0])[:length].float()
+    rows *= CACHE_SCALE if attn.has_fp8_kv_cache else 1
+    scores = queries.float() @ rows.t() / (attn.q_scaling * math.sqrt(192))
+    positions = torch.arange(length, device=rows.device)
+    future = positions > positions[length - len(queries) :, None, None]
+    return (scores.masked_fill(future, -math.inf).softmax(-1) @ rows[:, :512]).flatten(1)
+
+
 class FallbackFmha(_PublicHooks):
-    """Softmax attention in fp32 over dequantized values, without the scale buffers."""
+    """Attends over dequantized values, without the scale buffers."""
 
     def forward(self, q, k, v, metadata, forward_args):
-        attn, first = self.attn, metadata.num_contexts
-        query_scale, cache_scale = (QUERY_SCALE, CACHE_SCALE) if attn.has_fp8_kv_cache else (1, 1)
+        attn, batch = self.attn, metadata.num_generations
         if attn.has_fp8_kv_cache:
-            q = forward_args.quant_q_buffer[: q.numel()].view(FP8).view(q.shape)
-        for i, query in enumerate(q.float().view(len(q), -1, ROW) * query_scale):
-            length = int(metadata.kv_lens_cuda_runtime[first + i])
-            ids = metadata.kv_cache_block_offsets[0, first + i, 0]
-            rows = metadata.kv_cache_manager.rows(attn.local_layer_idx, ids[ids >= 0])
-            rows = rows[:length].float() * cache_scale
-            weights = (query @ rows.t() / (attn.q_scaling * math.sqrt(192))).softmax(-1)
-            forward_args.output[i] = (weights @ rows[:, :512]).flatten()
+            q = forward_args.quant_q_buffer[: q.numel()].view(FP8).float() * QUERY_SCALE
+        outputs = forward_args.output.unflatten(0, (batch, -1))
+        for i, queries in enumerate(q.view(batch, -1, attn.num_heads, ROW)):
+            outputs[i] = attend(attn, queries, metadata, metadata.num_contexts + i)
 
 
 class _Registry:
@@ -170,11 +185,12 @@ class _Attention:
 
     registry: _Registry
 
-    def __init__(self, layer_idx, num_heads, fp8):
-        self.layer_idx, self.local_layer_idx, self.num_heads = layer_idx, None, num_heads
+    def __init__(self, layer_idx, config):
+        self.layer_idx, self.local_layer_idx, self.num_heads = layer_idx, None, config.mla_heads
+        fp8 = config.fp8
         self.is_mla_enable, self.num_kv_heads, self.head_dim = True, 1, ROW
         self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim = 512, 128, 64
-        self.q_scaling, self.position_embedding_type = 1.25, 2
+        self.q_scaling, self.position_embedding_type = config.q_scaling, 2
         self.sparse_params, self.skip_correction_threshold = None, 0.0
         self.has_fp8_kv_cache, self.quant_mode = fp8, int(QuantMode.FP8_KV_CACHE) if fp8 else 0
         self.update_quant_config(None)

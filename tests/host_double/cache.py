@@ -121,7 +121,6 @@ def _wrap(address, size, device):
 
 
 SYMBOLS = {
-    "quantization.mode": {"QuantMode": QuantMode},
     "_torch.pyexecutor.resource_manager": {"KVCacheManager": KVCacheManager},
     "_torch.pyexecutor.kv_cache.kv_cache_manager_v2": {"KVCacheManagerV2": KVCacheManagerV2},
     "_torch.pyexecutor.kv_cache.mamba_cache_manager.common": {"MambaLayerCache": MambaLayerCache},

@@ -110,10 +110,11 @@ class KDAKernelDispatch:
         return run_kda_decode_fusion_cuda(**kwargs)
 
 
-class _Mixer(nn.Module):
+class Mixer(nn.Module):
     """Takes projected rows, `[T, q | k | v | output gate | forget gate | beta]`."""
 
     normalises_qk = True
+    dispatch_class = KDAKernelDispatch
 
     def __init__(
         self, cfg, layer_idx, mapping=None, allreduce_strategy=None, aux_stream=None,
@@ -127,8 +128,8 @@ class _Mixer(nn.Module):
         self.conv_weight = nn.Parameter(torch.empty(3 * size, 4, dtype=cfg.dtype))
         self.A_log = nn.Parameter(torch.empty(self.num_heads, dtype=cfg.dtype))
         self.dt_bias = nn.Parameter(torch.empty(size, dtype=cfg.dtype))
-        self.norm_weight = nn.Parameter(torch.empty(SIZE, dtype=cfg.dtype))
-        self._dispatch = KDAKernelDispatch()
+        self.o_norm = nn.RMSNorm(SIZE, 1e-5, dtype=cfg.dtype)
+        self._dispatch = self.dispatch_class()
         self._fuse_prefill_conv = True
         self._use_indexed_ssm_pool = cfg.indexed_decode
         self._constants = None
@@ -142,7 +143,7 @@ class _Mixer(nn.Module):
         return {
             "w_q_t": w_q_t, "w_k_t": w_k_t, "w_v_t": w_v_t,
             "A_log": self.A_log.detach().float(), "dt_bias": self.dt_bias.detach().float(),
-            "onorm_weight": self.norm_weight.detach().float(),
+            "onorm_weight": self.o_norm.weight.detach().float(),
         }  # fmt: skip
 
     def forward(self, hidden_states, attn_metadata):
@@ -169,7 +170,7 @@ class _Mixer(nn.Module):
         return F.silu(y).t().to(x.dtype).unflatten(1, (3, -1, SIZE))
 
     def _gated_norm(self, out, gate):
-        normed = F.rms_norm(out.float(), (SIZE,), self.norm_weight.float(), 1e-5)
+        normed = F.rms_norm(out.float(), (SIZE,), self.o_norm.weight.float(), 1e-5)
         return (normed * gate.float().sigmoid()).to(out.dtype)
 
     def _prefill(self, x, step, cache, slots):
@@ -189,7 +190,7 @@ class _Mixer(nn.Module):
             q, k = _normalised(q), _normalised(k)
         *_, gate, g, beta = self._split(x)
         dense = not indexed and step.use_initial_states
-        out, final_state = dispatch.prefill_chunk_kda(
+        out, final_state = self._run_prefill(
             q=q, k=k, v=v, g=g.contiguous(), beta=beta.float(), A_log=self.A_log,
             dt_bias=self.dt_bias, scale=SIZE**-0.5,
             initial_state=cache.temporal[slots].float() if dense else None,
@@ -204,6 +205,9 @@ class _Mixer(nn.Module):
         if not indexed:
             cache.temporal[slots] = final_state.to(cache.temporal.dtype)
         return self._gated_norm(out[0], gate[0])
+
+    def _run_prefill(self, **call):
+        return self._dispatch.prefill_chunk_kda(**call)
 
     def _decode(self, x, cache, slots):
         if self._dispatch.decode_kernel_path != "optimized":
@@ -246,12 +250,13 @@ class _Mixer(nn.Module):
 
 
 def symbols(revision):
+    mixer = revision.mixer
     members = {"normalises_qk": revision.normalises_qk}
     return {
         "_torch.modules.kimi_kda.kimi_kda_mixer": {
-            "KimiKDALinearAttention": type("KimiKDALinearAttention", (_Mixer,), members)
+            "KimiKDALinearAttention": type("KimiKDALinearAttention", (mixer,), members)
         },
-        "_torch.modules.kimi_kda._kda_kernels": {"KDAKernelDispatch": KDAKernelDispatch},
+        "_torch.modules.kimi_kda._kda_kernels": {"KDAKernelDispatch": mixer.dispatch_class},
         "_torch.modules.kimi_kda._kda_decode": {
             "run_kda_decode_fusion_cuda": run_kda_decode_fusion_cuda
         },

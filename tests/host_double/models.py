@@ -1,4 +1,4 @@
-"""The host's model registry and its two Kimi architectures."""
+"""The host's model registry and the architectures that the plugin extends."""
 
 import importlib
 import sys
@@ -8,11 +8,27 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
+from tests.host_double import modeling, moe
+
 
 class KimiK3VisionModel: ...
 
 
 class KimiK3InputProcessor: ...
+
+
+class KimiK25VisionModel: ...
+
+
+class PyTorchModelEngine:
+    """The executor calls `warmup` once the model is loaded [00458fc2]."""
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def warmup(self, resource_manager=None):
+        self.engine.step({0: 4})
+        return self.engine.step({1: 1}, (0,))
 
 
 class _Registry:
@@ -69,10 +85,14 @@ def symbols(table, revision):
             config = model_config.pretrained_config
             self.mixers = nn.ModuleList(mixer(config, i) for i in range(config.kda_layers))
             layers = range(config.mla_layers)
-            self.attentions = [attention(i, config.mla_heads, config.fp8) for i in layers]
+            self.attentions = [attention(i, config) for i in layers]
+            layers = range(config.moe_layers)
+            self.moes = nn.ModuleList(
+                moe.KimiK3MoERuntime(model_config, revision.sm) for _ in layers
+            )
 
         def load_weights(self, generator):
-            for name, weight in self.named_parameters():
+            for name, weight in self.mixers.named_parameters():
                 values = torch.randn(weight.shape, generator=generator) / 2
                 weight.data.copy_(values - 4 if name.endswith("dt_bias") else values)
             for layer in self.mixers:
@@ -85,22 +105,58 @@ def symbols(table, revision):
             if "llm" in getattr(self, "_modules", ()):  # The host may call this twice.
                 return
             super().__init__()
-            self.llm = KimiLinearForCausalLM(
-                model_config
-            )  # The built-in class, not the registry's.
+            # The built-in class, not the registry's.
+            self.llm = KimiLinearForCausalLM(model_config)
 
         @property
         def mamba_metadata_cls(self):
             return self.llm.mamba_metadata_cls
 
-    processors = {KimiK3ForConditionalGeneration: KimiK3InputProcessor}
+    @registry.register_auto_model("DeepseekV3ForCausalLM")
+    class DeepseekV3ForCausalLM(nn.Module):
+        """Dense MLA [#3518086746]."""
+
+        mixers = ()
+
+        def __init__(self, model_config):
+            super().__init__()
+            config = model_config.pretrained_config
+            self.attentions = [attention(i, config) for i in range(config.mla_layers)]
+
+        def load_weights(self, generator): ...
+
+    @registry.register_vision_encoder(KimiK25VisionModel)
+    @registry.register_auto_model("KimiK25ForConditionalGeneration")
+    class KimiK25ForConditionalGeneration(nn.Module):
+        """Builds the built-in text class [#52174280659]."""
+
+        def __init__(self, model_config, *args, **kwargs):
+            super().__init__()
+            self.llm = DeepseekV3ForCausalLM(model_config)
+
+    processors = {
+        KimiK3ForConditionalGeneration: KimiK3InputProcessor,
+        KimiK25ForConditionalGeneration: type("KimiK25InputProcessor", (), {}),
+    }
     functions = [name for name in vars(_Registry) if not name.startswith("_")]
     return {
         "_torch.models.modeling_utils": {
             "MODEL_CLASS_VISION_ENCODER_MAPPING": registry.encoders,
             **{name: getattr(registry, name) for name in functions},
         },
-        "_torch.models.modeling_kimi_linear": {"KimiLinearForCausalLM": KimiLinearForCausalLM},
+        "_torch.models.modeling_kimi_linear": {
+            "KimiLinearForCausalLM": KimiLinearForCausalLM,
+            **modeling.SYMBOLS,
+            **moe.modeling_symbols(),
+        },
+        "_torch.models.modeling_deepseekv3": {"DeepseekV3ForCausalLM": DeepseekV3ForCausalLM},
+        "_torch.models.modeling_kimi_k25": {
+            "KimiK25ForConditionalGeneration": KimiK25ForConditionalGeneration,
+            "KimiK25VisionModel": KimiK25VisionModel,
+        },
+        "_torch.pyexecutor.model_engine": {
+            "PyTorchModelEngine": type("PyTorchModelEngine", (PyTorchModelEngine,), {})
+        },
         "_torch.models.modeling_kimi_k3_vl": {
             "KimiK3ForConditionalGeneration": KimiK3ForConditionalGeneration,
             "KimiK3VisionModel": KimiK3VisionModel,

@@ -1,5 +1,7 @@
 """What a worker process does, and what can be seen of the plugin from the host's side."""
 
+import re
+
 import torch
 
 from tests import host_double
@@ -7,6 +9,9 @@ from tests.host_double.attention import FallbackFmha
 from tests.host_double.engine import Config, Engine
 from tests.host_double.kda import KimiK3MambaMetadata
 from trtllm_kimi.ops.runtime.tiers import record_tiers
+
+# Off Hopper, the one prefill call hands its convolution and its norm to these.
+STAGE_OPS = {"causal_conv_prefill", "gated_rms_norm"}
 
 
 def active_parts(model):
@@ -20,6 +25,12 @@ def active_parts(model):
         "step plan": model.mamba_metadata_cls is not KimiK3MambaMetadata,
     }
     return {part for part, is_changed in changed.items() if is_changed}
+
+
+def reported_kernels(log):
+    """Read the last report of kernel calls in a log: the kernels that took each op's calls."""
+    *_, line = re.findall(r"trtllm_kimi kernel calls, rank \d+: (.*)", log)
+    return {op: set(calls.split()[::2]) for op, calls in re.findall(r"(\w+) \((.*?)\)", line)}
 
 
 def serve(external_modules):

@@ -1,6 +1,8 @@
 """How the plugin gets into the host, what it selects, and what it does on a mismatch."""
 
+import dataclasses
 import importlib
+import inspect
 import multiprocessing
 import os
 import pickle
@@ -11,10 +13,12 @@ import pytest
 import torch
 
 from tests.host_double import NEWER, OLDER, Revision, worker
-from tests.host_double.engine import Config, construct
+from tests.host_double.engine import Config, Mapping, ModelConfig, construct
+from tests.host_double.modeling import modeling
 from trtllm_kimi.plugin_info import plugin_dir, plugin_report
 
 ARCHITECTURES = ("KimiK3ForConditionalGeneration", "KimiLinearForCausalLM")
+DENSE_ARCHITECTURES = ("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration")
 CONFIG = Config(kda_layers=2, mla_layers=1)
 EVERYTHING = {"kda_prefill", "kda_decode", "mla_decode", "step plan"}
 KDA = "tensorrt_llm._torch.modules.kimi_kda"
@@ -35,35 +39,50 @@ def test_custom_module_dirs_activates_both_architectures(architecture, monkeypat
 
     monkeypatch.setattr(sys, "path", list(sys.path))
     import_custom_module_from_dir(plugin_dir())
-    model = construct(Config(architecture, kda_layers=2, mla_layers=1), rank=5)
+    model = construct(Config(architecture, kda_layers=2, mla_layers=1), mapping=Mapping(rank=5))
     assert worker.active_parts(model) == EVERYTHING
     assert issubclass(model.mamba_metadata_cls, KimiK3MambaMetadata)
     assert pickle.loads(pickle.dumps(type(model))) is type(model)
     dispatch = getattr(model, "llm", model).mixers[0]._dispatch
     assert isinstance(dispatch, KDAKernelDispatch) and dispatch.verify_kernel_path == "fla"
     assert caplog.messages == [
-        "trtllm_kimi plugin, rank 5: kda_decode: trtllm_kimi, kda_prefill: trtllm_kimi, "
+        "trtllm_kimi plugin, rank 5: K3 on Hopper: trtllm_kimi, attention_residual: trtllm_kimi, "
+        "experts: trtllm_kimi, kda_decode: trtllm_kimi, kda_prefill: trtllm_kimi, "
         "mla_decode: trtllm_kimi, step plan: trtllm_kimi"
     ]
 
 
-def test_our_vision_model_keeps_the_hosts_encoder_and_input_processor():
-    from tensorrt_llm._torch.models import modeling_kimi_k3_vl as vision
+@pytest.mark.parametrize("architecture", DENSE_ARCHITECTURES)
+def test_a_dense_mla_model_gets_our_decode_and_nothing_else(architecture, caplog):
+    os.environ["TRTLLM_KIMI_STRICT"] = "1"
+    importlib.import_module("trtllm_kimi_plugin")
+    # K3 could not use this backend here.
+    model = construct(Config(architecture, mla_layers=1), moe_backend="DEEPGEMM")
+    assert type(model).__name__ == architecture and not hasattr(model, "mamba_metadata_cls")
+    assert modeling()._FUSED_ATTN_RES_ENABLED
+    assert caplog.messages == ["trtllm_kimi plugin, rank 0: mla_decode: trtllm_kimi"]
+
+
+@pytest.mark.parametrize("family", ["KimiK3", "KimiK25"])
+def test_our_vision_model_keeps_the_hosts_encoder_and_input_processor(family):
     from tensorrt_llm._torch.models.modeling_utils import MODEL_CLASS_VISION_ENCODER_MAPPING
     from tensorrt_llm.inputs.registry import INPUT_PROCESSOR_REGISTRY as processors
 
+    config = dataclasses.replace(CONFIG, architecture=f"{family}ForConditionalGeneration")
+    built_in = type(construct(config))
     activate()
-    ours = type(construct(CONFIG))
-    assert ours is not vision.KimiK3ForConditionalGeneration
-    assert MODEL_CLASS_VISION_ENCODER_MAPPING[ours] is vision.KimiK3VisionModel
-    assert processors._input_processors_cls_by_model_type[ours] is vision.KimiK3InputProcessor
+    ours = type(construct(config))
+    assert ours is not built_in
+    assert MODEL_CLASS_VISION_ENCODER_MAPPING[ours].__name__ == f"{family}VisionModel"
+    processor = processors._input_processors_cls_by_model_type[ours]
+    assert processor.__name__ == f"{family}InputProcessor"
 
 
 def test_constructing_twice_changes_nothing():
     activate()
     model = construct(CONFIG)
     dispatch_class = type(model.llm.mixers[0]._dispatch)
-    model.__init__(None)
+    model.__init__(ModelConfig(CONFIG))
     assert type(model.llm.mixers[0]._dispatch) is dispatch_class
     assert os.environ["TLLM_FMHA_LIBS"] == "+trtllm_kimi"
 
@@ -75,7 +94,7 @@ def test_a_spawned_worker_activates_from_the_exported_module_names():
     assert "TLLM_FMHA_LIBS" not in os.environ  # A worker could not parse our name yet.
     os.environ["TRTLLM_KIMI_KDA_DECODE"] = "off"
     exported = export_external_model_modules()
-    assert set(exported) == set(ARCHITECTURES)
+    assert set(exported) == {*ARCHITECTURES, *DENSE_ARCHITECTURES}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         parts, ops = pool.submit(worker.serve, exported).result()
     assert parts == EVERYTHING - {"kda_decode"}
@@ -153,16 +172,16 @@ def test_our_name_in_the_library_list_does_not_stop_a_host_that_keeps_mla(
     assert os.environ["TLLM_FMHA_LIBS"] == after
 
 
-def _prefill_with_snapshots(
+def _prefill_with_more_work(
     self, *, q, k, v, g, beta, A_log, dt_bias, scale, initial_state, lower_bound, cu_seqlens,
-    state_pool, state_indices, snapshot,
+    state_pool, state_indices, snapshot_pool,
 ): ...  # fmt: skip
 
 
 DELETED = object()
 MISMATCHES = [
-    (f"{KDA}._kda_kernels.KDAKernelDispatch.prefill_chunk_kda", _prefill_with_snapshots,
-     {"kda_prefill", "step plan"}, "unknown parameters snapshot"),
+    (f"{KDA}._kda_kernels.KDAKernelDispatch.prefill_chunk_kda", _prefill_with_more_work,
+     {"kda_prefill", "step plan"}, "unknown parameters snapshot_pool"),
     (f"{KDA}._kda_kernels.KDAKernelDispatch.can_use_indexed_prefill", DELETED,
      {"kda_prefill", "step plan"}, "can_use_indexed_prefill"),
     (f"{KDA}._kda_decode.run_kda_decode_fusion_cuda", lambda *, x: None,
@@ -197,6 +216,16 @@ def test_a_mismatch_leaves_that_part_to_the_host(
         assert activate() == EVERYTHING - left
         assert sum(why in message for message in caplog.messages) == 1
     assert any(why in verdict for _, verdict in plugin_report())
+
+
+def test_a_launch_flag_on_the_hosts_decode_keeps_ours(monkeypatch):
+    """`enable_pdl` [530b167f]."""
+    from tensorrt_llm._torch.modules.kimi_kda._kda_decode import run_kda_decode_fusion_cuda as run
+
+    flag = inspect.Parameter("enable_pdl", inspect.Parameter.KEYWORD_ONLY, default=True)
+    signature = inspect.Signature([*inspect.signature(run).parameters.values(), flag])
+    monkeypatch.setattr(run, "__signature__", signature, raising=False)
+    assert activate() == EVERYTHING
 
 
 def test_other_head_sizes_are_left_to_the_host(caplog):

@@ -20,10 +20,11 @@ NOT_DOUBLED = {
         "prefill", "decode", "verify", "verify_fused", "verify_sequential"
     )),
 }  # fmt: skip
-# Data that only the double has: its own helpers, and settings that the record names in prose.
+# The double's own helpers, and settings that the record lacks, whose revisions the double gives.
 OWN_FIELDS = {
     "AttentionForwardArgs": {"sage_attn_num_elts_per_blk_q"},
     "TrtllmAttention": {"fmha_libs"},
+    "TrtllmAttentionMetadata": {"enable_flash_mla", "is_ragged_verify"},
 }
 
 

@@ -2,13 +2,15 @@
 
 import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
 
-from tests.host_double import NEWER, OLDER
+from tests.host_double import CONV_HOOK, NEWER, OLDER, SNAPSHOTS
 from tests.host_double.cache import KVCacheManager, KVCacheManagerV2
 from tests.host_double.engine import PADDING, Config, Engine
+from tests.host_double.worker import STAGE_OPS
 from tests.numerics import relative_error
 from trtllm_kimi.ops.runtime.tiers import Tier, capability, force_tier, record_tiers
 
@@ -61,7 +63,7 @@ def run_steps(plain, ours, steps=STEPS):
         # The host's usual layouts must not cost us the tuned kernels.
         if capability(torch.device("cuda")) == (9, 0) and ours.config.indexed_decode:
             assert all(tiers == {Tier.HOPPER} for tiers in taken.values()), taken
-    return set(taken)
+    return set(taken) - STAGE_OPS
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +72,12 @@ def no_self_check():
 
 
 @ON_EACH_DEVICE
-@pytest.mark.parametrize("host", [NEWER, OLDER], ids=["normalised", "raw"], indirect=True)
+@pytest.mark.parametrize(
+    "host",
+    [NEWER, OLDER, SNAPSHOTS, CONV_HOOK],
+    ids=["normalised", "raw", "padded", "conv hook"],
+    indirect=True,
+)
 @pytest.mark.parametrize("bound", [-5.0, None])
 def test_kda_on_interleaved_pools(device, bound):
     heads = 12 if device == "cuda" else 2
@@ -86,6 +93,50 @@ def test_kda_on_staged_states_and_read_only_windows(device, options):
     heads = 12 if device == "cuda" else 1
     pair = engines(device, kda_layers=1, kda_heads=heads, **options)
     assert run_steps(*pair) >= {"kda_prefill", "kda_decode"}
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("host", [SNAPSHOTS], indirect=True, ids=[""])
+def test_prefill_takes_the_hosts_snapshots(device):
+    plain, ours = engines(device, kda_layers=1, kda_heads=12 if device == "cuda" else 1)
+    states = []
+    for engine in (plain, ours):
+        rows_and_chunks = torch.tensor([[5, -1, 4], [1, -1, 2]], dtype=torch.int32, device=device)
+        engine.text_model.mixers[0].snapshots = rows_and_chunks
+        with record_tiers() as taken:
+            engine.step({0: 70, 1: 65, 2: 129})
+        states.append(engine.manager.mamba_layer_cache(0).temporal)
+    assert set(taken) == {"kda_prefill"} and states[1][[3, 6]].isnan().all()
+    for slot in (0, 1, 2, 4, 5):
+        assert relative_error(states[1][slot], states[0][slot]) < (1e-4, 0.02)[device == "cuda"]
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("host", [CONV_HOOK], indirect=True, ids=[""])
+@pytest.mark.parametrize("full_rank_gate", [True, False])
+def test_prefill_is_one_call_where_the_mixer_has_the_hooks(device, full_rank_gate):
+    heads = 12 if device == "cuda" else 1
+    plain, ours = engines(device, kda_layers=1, kda_heads=heads, full_rank_gate=full_rank_gate)
+    [mixer] = ours.text_model.mixers
+    mixer._convolve, mixer._gated_norm = None, mock.Mock(wraps=mixer._gated_norm)
+    assert run_steps(plain, ours, STEPS[:2]) == {"kda_prefill", "kda_decode"}
+    assert mixer._gated_norm.called != full_rank_gate  # Only a full-rank gate reaches the hook.
+    assert torch.equal(mixer.windows_for_verify, plain.manager.mamba_layer_cache(0).conv[:1])
+
+
+@pytest.mark.parametrize("host", [CONV_HOOK], indirect=True, ids=[""])
+@pytest.mark.parametrize("hook", ["_convolve_prefill", "_output_gate"])
+def test_a_mixer_that_works_between_the_stages_is_stopped(hook):
+    _, ours = engines("cpu", kda_layers=1)
+    [mixer] = ours.text_model.mixers
+    convolve, gate = mixer._convolve_prefill, mixer._output_gate
+    meddlers = {
+        "_convolve_prefill": lambda *call: [2 * each for each in convolve(*call)],
+        "_output_gate": lambda x, o, onorm_g: gate(x, 2 * o, onorm_g),
+    }
+    setattr(mixer, hook, meddlers[hook])
+    with pytest.raises(RuntimeError, match=r"mixer changes .*TRTLLM_KIMI_KDA_PREFILL=off"):
+        ours.step({0: 2})
 
 
 @pytest.mark.parametrize("op", ["kda_prefill", "kda_decode"])
@@ -120,6 +171,17 @@ def test_decode_follows_reloaded_weights():
 def test_mla_on_the_hosts_page_ids_query_and_scales(device, manager, fp8, heads):
     pair = engines(device, mla_layers=2, mla_heads=heads, fp8=fp8, manager=manager)
     assert run_steps(*pair) == {"mla_decode"}
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize(
+    "architecture", ["DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"]
+)
+@pytest.mark.parametrize(("fp8", "heads", "drafts"), [(True, 16, 3), (False, 128, 1), (True, 8, 0)])
+def test_dense_mla_models_with_chains_of_drafts(device, architecture, fp8, heads, drafts):
+    sizes = {"mla_layers": 1, "mla_heads": heads, "fp8": fp8, "drafts": drafts}
+    pair = engines(device, architecture=architecture, **sizes)
+    assert run_steps(*pair, [({0: 62, 3: 1}, ()), ({1: 5}, (3, 0))]) == {"mla_decode"}
 
 
 @pytest.mark.parametrize(
@@ -161,7 +223,8 @@ def test_a_captured_decode_replays_with_other_slots_pages_and_lengths():
 
 def test_every_layer_gets_the_steps_one_plan(monkeypatch):
     _, ours = engines("cpu", kda_layers=2)
-    from trtllm_kimi_plugin import kda, metadata
+    from trtllm_kimi_plugin import kda_prefill as kda
+    from trtllm_kimi_plugin import metadata
 
     plans, prefill = [], kda.kda_prefill
 

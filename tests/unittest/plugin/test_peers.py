@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 
 import pytest
@@ -38,7 +37,7 @@ def test_a_host_that_falls_back_to_fla_is_not_timed(name):
 @pytest.mark.parametrize("name", SMALL_CASES)
 def test_a_native_kernel_gets_the_hosts_arguments(monkeypatch, name):
     """The plugin's own dispatch stands in for the native kernels, behind their signatures."""
-    ours = importlib.import_module("trtllm_kimi_plugin.kda")
+    from trtllm_kimi_plugin import kda_decode, kda_prefill
 
     def behind(host_function, stand_in):
         @functools.wraps(host_function)
@@ -51,9 +50,9 @@ def test_a_native_kernel_gets_the_hosts_arguments(monkeypatch, name):
     class Native:
         prefill_kernel_path = decode_kernel_path = "optimized"
         prefill_chunk_kda = behind(
-            double.KDAKernelDispatch().prefill_chunk_kda, ours.Prefill().prefill_chunk_kda
+            double.KDAKernelDispatch().prefill_chunk_kda, kda_prefill.Prefill().prefill_chunk_kda
         )
-        decode_kda = behind(double.run_kda_decode_fusion_cuda, ours.Decode().decode_kda)
+        decode_kda = behind(double.run_kda_decode_fusion_cuda, kda_decode.Decode().decode_kda)
 
     path = "tensorrt_llm._torch.modules.kimi_kda._kda_kernels.KDAKernelDispatch"
     monkeypatch.setattr(path, Native)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,9 +23,9 @@ from tests.host_double.engine import Config, Engine
 TENSOR = torch.ones(1)
 
 
-def prepared_call(manager=KVCacheManager):
+def prepared_call(manager=KVCacheManager, drafts=0):
     importlib.import_module("trtllm_kimi_plugin")
-    engine = Engine(Config(kda_layers=1, mla_layers=1, manager=manager))
+    engine = Engine(Config(kda_layers=1, mla_layers=1, manager=manager, drafts=drafts))
     [attn] = engine.text_model.attentions
     q, args = attn.preprocess(engine.prepare(generations=(0, 1))[1], engine.metadata)
     call = SimpleNamespace(attn=attn, q=q, meta=engine.metadata, args=args, cache=engine.manager)
@@ -39,11 +40,10 @@ def is_ours(call):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "why"),
     [
-        ("meta", "is_spec_decoding_enabled", True, "speculative"),
-        ("meta", "use_spec_decoding", True, "speculative"),
         ("meta", "is_spec_dec_tree", True, "speculative"),
         ("meta", "is_spec_dec_dynamic_tree", True, "speculative"),
-        ("meta", "num_generations", 1, "more than one token"),
+        ("meta", "is_ragged_verify", True, "ragged"),
+        ("meta", "num_generations", 3, "unequal numbers of tokens"),
         ("meta", "beam_width", 2, "beam"),
         ("meta", "is_cross", True, "cross"),
         ("meta", "helix_position_offsets", TENSOR, "Helix"),
@@ -89,6 +89,26 @@ def test_a_feature_that_we_lack_is_declined_with_one_warning(caplog, owner, name
     assert not is_ours(call) and not is_ours(call)
     [message] = caplog.messages
     assert why in message
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "why"),
+    [
+        ("meta", "enable_flash_mla", False, "speculative decoding off Hopper"),
+        ("args", "attention_mask", AttentionMask.FULL, "drafts that see one another"),
+    ],
+)
+def test_chains_are_ours_only_where_they_are_known_to_be_causal(caplog, owner, name, value, why):
+    plain, chained = prepared_call(), prepared_call(drafts=2)
+    for call in (plain, chained):
+        setattr(getattr(call, owner), name, value)
+    assert is_ours(plain) and not is_ours(chained) and why in caplog.text
+
+
+def test_an_error_from_the_hosts_native_code_leaves_the_call_to_the_host(caplog):
+    call = prepared_call()
+    call.attn.fmha_libs[0]._build_pages = mock.Mock(side_effect=RuntimeError("TORCH_CHECK failed"))
+    assert not is_ours(call) and "TORCH_CHECK failed" in caplog.text
 
 
 @pytest.mark.parametrize("host", [NEWER, OLDER], ids=["newer", "older"], indirect=True)

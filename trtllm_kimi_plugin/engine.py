@@ -1,0 +1,38 @@
+"""The line that says which kernels ran. The host has no hook for the end of its warm-up."""
+
+import functools
+from typing import Any
+
+from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes
+from trtllm_kimi.hosts.usage import log_usage
+from trtllm_kimi_plugin.host import TENSORRT_LLM, find
+
+_ENGINE = ("_torch.pyexecutor.model_engine", "PyTorchModelEngine")
+_MARK = "reports_trtllm_kimi_kernels"
+
+
+def check() -> None:
+    """Raise `HostMismatchError` unless the host's engine has a warm-up to follow."""
+    require_attributes(find(*_ENGINE), ("warmup",))
+
+
+def report_after_warm_up(rank: int) -> None:
+    """Wrap the warm-up of this worker's engines, once."""
+    try:
+        check()
+    except HostMismatchError as mismatch:
+        TENSORRT_LLM.leave("the kernel report", mismatch)
+        return
+    engine_class = find(*_ENGINE)
+    hosts_warmup = engine_class.warmup
+    if hasattr(hosts_warmup, _MARK):
+        return
+
+    @functools.wraps(hosts_warmup)
+    def warmup(*args: Any, **kwargs: Any) -> Any:
+        result = hosts_warmup(*args, **kwargs)
+        log_usage(rank)
+        return result
+
+    setattr(warmup, _MARK, True)
+    engine_class.warmup = warmup
