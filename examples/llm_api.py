@@ -1,9 +1,9 @@
 """Kimi K3 through TensorRT-LLM's LLM API, with the plugin.
 
-    srun -N 4 --ntasks 16 --ntasks-per-node 4 --gpus-per-node 4 --mpi=pmix \
+    srun -N 2 --ntasks 16 --ntasks-per-node 8 --gpus-per-node 8 --mpi=pmix \
         trtllm-llmapi-launch python examples/llm_api.py /models/Kimi-K3
 
-Off Hopper, select our kernels with TRTLLM_KIMI_KDA_PREFILL=on and its like.
+Its layout is that of k3-h200.yml. It has not been run.
 """
 
 import argparse
@@ -27,7 +27,6 @@ def main() -> None:
         trust_remote_code=True,  # Kimi's tokenizer is code in the checkpoint.
         tensor_parallel_size=args.gpus,
         moe_expert_parallel_size=args.gpus,
-        enable_attention_dp=True,
         max_batch_size=32,
         max_seq_len=8192,
         enable_chunked_prefill=True,

@@ -1,4 +1,4 @@
-# Everything that runs on a GPU, the tuned kernels included. TensorRT-LLM is a test double here.
+# Everything that runs on a GPU, the tuned kernels included.
 version: 0.0.1
 l0_h100:
 - condition:
@@ -28,3 +28,19 @@ l0_h100:
   - unittest/test_fla.py
   - unittest/test_hf.py
   - unittest/test_public_surface.py
+# The plugin in the real TensorRT-LLM, which this stage needs.
+- condition:
+    ranges:
+      system_gpu_count:
+        gte: 1
+        lte: 1
+    wildcards:
+      gpu:
+      - '*h100*'
+      - '*h200*'
+      linux_distribution_name: ubuntu*
+    terms:
+      stage: post_merge
+      backend: pytorch
+  tests:
+  - unittest/real_tensorrt_llm

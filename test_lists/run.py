@@ -1,6 +1,6 @@
 """Run a list in TensorRT-LLM's test-db format with this interpreter's pytest.
 
-    python test_lists/run.py l0_h100 [PYTEST ARGUMENT ...]
+    python test_lists/run.py [--stage post_merge] l0_h100 [PYTEST ARGUMENT ...]
 
 A list whose GPU is missing fails here, before its tests could skip. So does one that names the
 tests of the real TensorRT-LLM where that cannot be imported.
@@ -22,6 +22,7 @@ import yaml
 LISTS = Path(__file__).resolve().parent
 TESTS = LISTS.parent / "tests"
 REAL_HOST_TESTS = "unittest/real_tensorrt_llm"
+STAGES = ("pre_merge", "post_merge")
 _IGNORE = "--ignore="
 _TIMEOUT = re.compile(r"\s+TIMEOUT\s*\((\d+)\)$")
 
@@ -48,9 +49,11 @@ def read_blocks(name: str) -> list[dict[str, Any]]:
     return yaml.safe_load((LISTS / f"{name}.yml").read_text(encoding="utf-8"))[name]
 
 
-def select_entries(name: str, gpus: Sequence[str]) -> list[Entry]:
-    """Return the entries of the blocks whose condition a machine with these GPUs meets."""
-    blocks = read_blocks(name)
+def select_entries(name: str, gpus: Sequence[str], stage: str = STAGES[0]) -> list[Entry]:
+    """Return the entries of a stage's blocks whose condition a machine with these GPUs meets."""
+    blocks = [block for block in read_blocks(name) if block["condition"]["terms"]["stage"] == stage]
+    if not blocks:
+        raise SystemExit(f"{name} has no {stage} stage")
     unmet = [_unmet_need(block["condition"], gpus) for block in blocks]
     if all(unmet):
         raise SystemExit(f"{name} needs {unmet[0]}; this machine has {', '.join(gpus) or 'none'}")
@@ -98,11 +101,12 @@ def run(entries: Sequence[Entry], pytest_arguments: Sequence[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     names = sorted(path.stem for path in LISTS.glob("*.yml"))
+    parser.add_argument("--stage", choices=STAGES, default=STAGES[0])
     parser.add_argument("name", choices=names, type=lambda text: Path(text).stem)
     parser.add_argument("pytest_arguments", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
-    entries = select_entries(args.name, gpus)
+    entries = select_entries(args.name, gpus, args.stage)
     require_real_host(args.name, entries)
     return run(entries, args.pytest_arguments)
 

@@ -1,16 +1,12 @@
 """The package's requirements beside TensorRT-LLM's, and the examples."""
 
-import os
 import runpy
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import yaml
 from packaging.requirements import Requirement
-
-from tests import host_double
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -62,10 +58,10 @@ def test_the_fla_example_runs(capsys):
     assert float(capsys.readouterr().out.split()[-1]) < 0.02
 
 
-def test_the_serve_example_sets_variables_that_the_plugin_reads():
-    config = yaml.safe_load((ROOT / "examples" / "k3-serve.yml").read_text())
-    with host_double.installed(), mock.patch.dict(os.environ, config["env_overrides"]):
-        from trtllm_kimi.hosts.settings import OPS, Settings
-
-        settings = Settings.from_environment()
-    assert [getattr(settings, op) for op in OPS].count("on") == len(config["env_overrides"])
+@pytest.mark.parametrize(("card", "gigabytes"), [("h200", 141), ("b200", 180)])
+def test_the_serve_examples_keep_the_defaults_in_a_layout_that_fits(card, gigabytes):
+    config = yaml.safe_load((ROOT / "examples" / f"k3-{card}.yml").read_text())
+    # Upstream's figures for a rank's weights, by ranks and attention data parallelism.
+    weights = {(16, True): 210, (8, False): 213, (16, False): 115}
+    layout = config["tensor_parallel_size"], config.get("enable_attention_dp", False)
+    assert weights[layout] < gigabytes and "env_overrides" not in config

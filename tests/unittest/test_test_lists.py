@@ -42,7 +42,9 @@ def test_every_test_file_is_listed():
     assert files - listed_files("l0_cpu") == set(), "add these to test_lists/l0_cpu.yml"
     on_gpu = {path for path in files if NEEDS_GPU.search(path.read_text())}
     assert on_gpu - listed_files("l0_h100") == set(), "add these to test_lists/l0_h100.yml"
-    assert files_under(runner.REAL_HOST_TESTS) <= listed_files("l0_b200")
+    for name, stage in (("l0_h100", "post_merge"), ("l0_b200", "pre_merge")):
+        targets = [entry.target for entry in select_entries(name, MACHINES[name], stage)]
+        assert runner.REAL_HOST_TESTS in targets
 
 
 @pytest.mark.parametrize(
@@ -53,14 +55,17 @@ def test_a_gpu_list_fails_without_its_gpu(name, gpus):
         select_entries(name, gpus)
 
 
-def test_only_the_b200_list_fails_without_tensorrt_llm(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "options"), [("l0_b200", []), ("l0_h100", ["--stage=post_merge"])]
+)
+def test_only_the_real_hosts_tests_need_tensorrt_llm(tmp_path, monkeypatch, name, options):
     (tmp_path / "tensorrt_llm.py").write_text("raise ImportError('no libmpi')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     runner.require_real_host("l0_h100", select_entries("l0_h100", MACHINES["l0_h100"]))
     monkeypatch.setattr(runner.torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(runner.torch.cuda, "get_device_name", lambda index: "NVIDIA B200")
-    monkeypatch.setattr(sys, "argv", ["run.py", "test_lists/l0_b200.yml"])
-    with pytest.raises(SystemExit, match=r"l0_b200 needs tensorrt_llm.*no libmpi"):
+    monkeypatch.setattr(runner.torch.cuda, "get_device_name", lambda index: MACHINES[name][0])
+    monkeypatch.setattr(sys, "argv", ["run.py", *options, f"test_lists/{name}.yml"])
+    with pytest.raises(SystemExit, match=rf"{name} needs tensorrt_llm.*no libmpi"):
         runner.main()
 
 

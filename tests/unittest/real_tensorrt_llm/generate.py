@@ -1,4 +1,4 @@
-"""Save the generation logits of a few prompts: generate.py CHECKPOINT CACHE_DTYPE OUTPUT."""
+"""Save a few prompts, their tokens and their logits: generate.py CHECKPOINT CACHE_DTYPE OUTPUT."""
 
 import sys
 
@@ -22,5 +22,6 @@ if __name__ == "__main__":
     # A real checkpoint's tokenizer is code, and the host takes the end token from it.
     options = {"trust_remote_code": True, "enable_chunked_prefill": True}
     with LLM(checkpoint, kv_cache_config=cache, **options, **limits) as llm:
-        results = llm.generate(prompts, sampling)
-        torch.save([each.outputs[0].generation_logits.float().cpu() for each in results], output)
+        results = [each.outputs[0] for each in llm.generate(prompts, sampling)]
+        rows = [(list(each.token_ids), each.generation_logits.float().cpu()) for each in results]
+        torch.save(list(zip(prompts, rows, strict=True)), output)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -16,8 +17,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.numerics import relative_error
-from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
+from tests.host_double.worker import STAGE_OPS, reported_kernels
+from tests.unittest.real_tensorrt_llm import checkpoints
+from trtllm_kimi.executor.cross_check import row_errors
+from trtllm_kimi.hosts.settings import OPS, variable
+from trtllm_kimi.ops.runtime.tiers import capability
 from trtllm_kimi.plugin_info import plugin_dir
 
 pytestmark = [
@@ -25,12 +29,17 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("tensorrt_llm"), reason="needs tensorrt_llm"),
 ]
 
-OPS = ("kda_prefill", "kda_decode", "mla_decode")
 START_UP_SECONDS = 1200
 
 
+def is_hopper():
+    return torch.cuda.is_available() and capability(torch.device("cuda")) == (9, 0)
+
+
 def environment(switch):
-    settings = {f"TRTLLM_KIMI_{op.upper()}": switch for op in OPS}
+    settings = {variable(op): switch for op in OPS}
+    if not is_hopper():
+        settings[variable("experts")] = "off"
     return os.environ | settings | {"TRTLLM_KIMI_STRICT": "1", "TRTLLM_KIMI_SELF_CHECK": "on"}
 
 
@@ -47,50 +56,62 @@ def run_python(*arguments, switch="on"):
     return done.stdout
 
 
-def assert_ours_ran(log):
-    assert all(f"{op}: trtllm_kimi" in log for op in OPS), log
+def k3_kernels():
+    fastest = "hopper" if is_hopper() else "triton"
+    kernels = dict.fromkeys(("kda_prefill", "kda_decode", "mla_decode"), fastest)
+    kernels["attention_residual"] = "triton"
+    return kernels | ({"routed_experts": fastest} if is_hopper() else {})
+
+
+def assert_ran(log, kernels):
+    """Each op's calls in the host's warm-up all went to this kernel, and no other op ran."""
+    reported = {op: taken for op, taken in reported_kernels(log).items() if op not in STAGE_OPS}
+    assert reported == {op: {kernel} for op, kernel in kernels.items()}, log
     assert "trtllm_kimi: leaving" not in log
+
+
+def assert_logits(checkpoint, reference, cache_dtype, switch, folder):
+    """Run the LLM API; compare its logits with `reference`'s on the same tokens. Return the log."""
+    script, path = Path(__file__).with_name("generate.py"), folder / "results.pt"
+    log = run_python(script, checkpoint, cache_dtype, path, switch=switch)
+    results = torch.load(path)
+    expected = reference(checkpoint, [prompt + tokens[:-1] for prompt, (tokens, _) in results])
+    for (_, (tokens, logits)), rows in zip(results, expected, strict=True):
+        # The median, because rounding changes the chosen experts for a few tokens.
+        error = row_errors(logits, rows[-len(tokens) :]).median()
+        assert error < (0.13 if cache_dtype == "fp8" else 0.05)
+    return log
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """Four random layers with one rank's K3 attention, or the folder in TRTLLM_KIMI_TEST_MODEL."""
     if chosen := os.environ.get("TRTLLM_KIMI_TEST_MODEL"):
         return Path(chosen)
-    folder = tmp_path_factory.mktemp("checkpoint") / "kimi"
-    # No experts, and so no quantization: the host refuses a scheme that covers the attention
-    # projections, and its MoE kernels have size limits of their own.
-    write_random_checkpoint(folder, **K3_TP8, first_k_dense_replace=4, max_position_embeddings=512)
-    config = json.loads((folder / "config.json").read_text())
-    del config["text_config"]["quantization_config"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return checkpoints.write_k3(tmp_path_factory.mktemp("checkpoint") / "kimi")
 
 
 def test_every_symbol_and_signature_matches():
     script = "import json, trtllm_kimi.plugin_info as p; print(json.dumps(p.plugin_report()))"
     verdicts = dict(json.loads(run_python("-c", script).splitlines()[-1]))
-    assert set(verdicts.values()) == {"registered", "trtllm_kimi", "interface matches"}, verdicts
+    accepted = r"registered|trtllm_kimi|interface matches|host \(interface matches; .*"
+    assert all(re.fullmatch(accepted, verdict) for verdict in verdicts.values()), verdicts
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
-def test_llm_api_gives_the_hosts_own_logits(checkpoint, tmp_path, cache_dtype):
-    logs, results = {}, {}
-    for switch in ("off", "on"):
-        script, path = Path(__file__).with_name("generate.py"), tmp_path / f"{switch}.pt"
-        logs[switch] = run_python(script, checkpoint, cache_dtype, path, switch=switch)
-        results[switch] = torch.load(path)
-    assert_ours_ran(logs["on"])
-    errors = []
-    for host_logits, our_logits in zip(results["off"], results["on"], strict=True):
-        for host_row, our_row in zip(host_logits, our_logits, strict=True):
-            errors.append(relative_error(our_row, host_row))
-            if host_row.argmax() != our_row.argmax():
-                break  # A near tie between random weights; later rows continue other texts.
-    # The median, because in a model with experts rounding flips the router for a few tokens.
-    assert len(errors) >= 4 * len(results["on"])
-    assert torch.tensor(errors).median() < (0.065 if cache_dtype == "fp8" else 0.03)
+@pytest.mark.parametrize("switch", ["on", "off"])
+def test_k3_with_experts_gives_the_references_logits(checkpoint, tmp_path, cache_dtype, switch):
+    """If only "off" fails, the fault lies in the host's own kernels for K3 on this GPU."""
+    log = assert_logits(checkpoint, checkpoints.k3_logits, cache_dtype, switch, tmp_path)
+    assert_ran(log, k3_kernels() if switch == "on" else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_deepseek_gives_the_references_logits(tmp_path, cache_dtype):
+    checkpoint = checkpoints.write_deepseek(tmp_path / "deepseek")
+    log = assert_logits(checkpoint, checkpoints.deepseek_logits, cache_dtype, "on", tmp_path)
+    assert_ran(log, {"mla_decode": k3_kernels()["mla_decode"]})
 
 
 @pytest.mark.gpu
@@ -115,7 +136,7 @@ def test_trtllm_serve_answers_a_request(checkpoint, tmp_path):
         )
         with urllib.request.urlopen(request, timeout=120) as response:
             assert json.load(response)["usage"]["completion_tokens"] == 8
-    assert_ours_ran(log.read_text())
+    assert_ran(log.read_text(), k3_kernels())
 
 
 @contextlib.contextmanager
