@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from trtllm_kimi.hosts import warmup
 from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes, require_parameters
+from trtllm_kimi.hosts.settings import Settings
 from trtllm_kimi.ops import Mxfp4Experts, routed_experts
 from trtllm_kimi_plugin.host import KIMI_MODELING, TENSORRT_LLM, find, kimi_modeling, mix_in
 
@@ -28,6 +29,7 @@ class Experts:
     activation: Any
     slot_start: int
     moe_max_num_tokens: int
+    _options: dict[str, Any]
     _packed: Mxfp4Experts | None = None
     _is_warm = False
 
@@ -40,6 +42,11 @@ class Experts:
             rows, columns = _shard_shape(self, matrix, kind)
             tensors.append(stored.flatten(2)[:, :rows, :columns])
         self._packed = Mxfp4Experts.pack(*tensors)
+        self._options = {
+            "situ_beta": self.activation.gate_softcap,
+            "situ_linear_beta": self.activation.linear_softcap,
+            "fp8_activations": Settings.from_environment().experts_fp8,
+        }
         for name in _PARAMETERS:
             parameter = getattr(self, name)
             parameter.data = parameter.data.new_empty(0)
@@ -58,14 +65,10 @@ class Experts:
         if self.slot_start:
             ids = ids - self.slot_start
         inputs = (ctx.x, self._packed, ids, ctx.token_final_scales)
-        betas = {
-            "situ_beta": self.activation.gate_softcap,
-            "situ_linear_beta": self.activation.linear_softcap,
-        }
         if not self._is_warm:
             most = self.moe_max_num_tokens
-            self._is_warm = warmup.warm_experts(TENSORRT_LLM, *inputs, most, **betas)
-        return routed_experts(*inputs, **betas, out=ctx.comm_plan.moe_output)
+            self._is_warm = warmup.warm_experts(TENSORRT_LLM, *inputs, most, **self._options)
+        return routed_experts(*inputs, **self._options, out=ctx.comm_plan.moe_output)
 
 
 def _storage(backend: Any) -> dict[tuple[str, str], torch.Tensor]:

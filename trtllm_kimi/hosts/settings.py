@@ -32,6 +32,7 @@ class Settings(BaseModel):
     kda_verify: Switch = Field("auto", description="Use our KDA verify, in vLLM.")
     mla_decode: Switch = Field("auto", description="Use our MLA decode.")
     experts: Switch = Field("auto", description="Use our MXFP4 routed experts.")
+    experts_fp8: bool = Field(False, description="Let them round large steps' inputs to FP8.")
     attention_residual: Switch = Field("auto", description="Use ours, in TensorRT-LLM.")
     self_check: Switch = Field("auto", description="Compare each op with its reference in warm-up.")
     strict: bool = Field(False, description="Raise where the host's interface does not match.")

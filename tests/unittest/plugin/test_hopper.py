@@ -4,6 +4,7 @@ import importlib
 import itertools
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -79,6 +80,14 @@ def test_the_ranks_sums_add_up_to_the_checkpoints_experts(plugin, device, switch
     assert device == "cpu" or Tier.REFERENCE not in taken.get("routed_experts", ())
     # The weights are held once.
     assert all(bool(each.numel()) == (switch == "off") for each in layer.parameters())
+
+
+@pytest.mark.parametrize("setting", ["", "1"])
+def test_fp8_activations_are_used_only_when_asked_for(plugin, monkeypatch, setting):
+    os.environ["TRTLLM_KIMI_EXPERTS_FP8"] = setting
+    monkeypatch.setattr("trtllm_kimi_plugin.experts.routed_experts", op := mock.Mock())
+    loaded_layer(expert_tensors())(torch.ones(1, 160), torch.zeros(1, 2), torch.ones(1, 2))
+    assert op.call_args.kwargs["fp8_activations"] is bool(setting)
 
 
 @pytest.mark.parametrize(("tp", "rows"), [(4, 160), (1, 128)], ids=["half groups", "wrong shape"])
