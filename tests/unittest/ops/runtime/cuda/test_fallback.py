@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 
 def forget_kernels():
-    for name in [name for name in sys.modules if name.endswith(".hopper.launch")]:
+    for name in [name for name in sys.modules if ".hopper." in name]:
         for function in vars(sys.modules[name]).values():
             if hasattr(function, "cache_clear") and function.__module__ == name:
                 function.cache_clear()
