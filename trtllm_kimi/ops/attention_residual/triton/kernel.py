@@ -10,7 +10,8 @@ COLUMNS_A_WARP, MOST_WARPS = 1024, 16
 
 @triton.jit
 def _score(row: tl.tensor, query: tl.tensor, eps: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return tl.sum(row * query) * tl.rsqrt(tl.sum(row * row) / D + eps)
+    product, squares = tl.split(tl.sum(tl.join(row * query, row * row), 0))  # One reduction.
+    return product * tl.rsqrt(squares / D + eps)
 
 
 @triton.jit(do_not_specialize=["num_blocks", "block_stride"])
@@ -35,15 +36,19 @@ def _attention_residual_kernel(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, COLUMNS)
     mask = columns < D
+    rows_ptr = blocks_ptr + token * token_stride + columns
+    # Each row is asked for one step early, so that its latency hides behind a reduction.
+    ahead = tl.load(rows_ptr, mask & (num_blocks > 0), other=0.0)
     query = tl.load(proj_ptr + columns, mask, other=0.0).to(tl.float32)
     query *= tl.load(norm_ptr + columns, mask, other=0.0).to(tl.float32)
 
     # An online softmax: `mixed` and `total` are scaled by exp(-largest).
     mixed = tl.load(hidden_ptr + token * hidden_stride + columns, mask, other=0.0).to(tl.float32)
     largest, total = _score(mixed, query, eps, D), 1.0
-    rows_ptr = blocks_ptr + token * token_stride + columns
-    for block in range(num_blocks):
-        row = tl.load(rows_ptr + block * block_stride * STRIDE_UNIT, mask, other=0.0).to(tl.float32)
+    for block in range(1, num_blocks + 1):
+        row = ahead.to(tl.float32)
+        offset = block * block_stride * STRIDE_UNIT
+        ahead = tl.load(rows_ptr + offset, mask & (block < num_blocks), other=0.0)
         score = _score(row, query, eps, D)
         new_largest = tl.maximum(largest, score)
         kept, weight = tl.exp(largest - new_largest), tl.exp(score - new_largest)
