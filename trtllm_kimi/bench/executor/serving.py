@@ -23,7 +23,7 @@ from trtllm_kimi import (
 from trtllm_kimi.bench.benchmark import Benchmark, Findings, Measurement, Options, Row
 from trtllm_kimi.bench.compilations import record_compilations
 from trtllm_kimi.bench.executor.soak import Soak, exceeded, random_tokens, soak_failures
-from trtllm_kimi.executor.cross_check import FP8_ROW_LIMIT, row_errors, solo_errors
+from trtllm_kimi.executor.cross_check import row_errors, solo_errors
 from trtllm_kimi.model.random_checkpoint import K3_TP8, write_random_checkpoint
 from trtllm_kimi.ops.mla.latent import ROW_DIM
 
@@ -37,6 +37,7 @@ _FEED_FORWARD = {
 _SHARED_PREFIX, _SUFFIX = 8192, 64
 _LONG_PROMPT = 262_144
 _MIB = 2**20
+_ROW_LIMIT = 0.03  # Twice the worst measured. Long contexts average FP8's rounding out.
 
 
 def benchmarks() -> list[Benchmark]:
@@ -75,8 +76,8 @@ def _timed(llm: LLM, prompt: list[int], max_tokens: int = 1) -> tuple[float, Req
 
 def _checked(errors: torch.Tensor) -> float:
     worst = errors.max().item()
-    if worst > FP8_ROW_LIMIT:
-        raise RuntimeError(f"logits are off by {worst:.3g}, beyond the limit of {FP8_ROW_LIMIT}")
+    if worst > _ROW_LIMIT:
+        raise RuntimeError(f"logits are off by {worst:.3g}, beyond the limit of {_ROW_LIMIT}")
     return worst
 
 

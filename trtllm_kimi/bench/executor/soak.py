@@ -10,13 +10,16 @@ import torch
 
 from trtllm_kimi import LLM, RequestOutput, SamplingParams
 from trtllm_kimi.executor.cross_check import (
-    FP8_ROW_LIMIT,
     count_leaks,
     count_wrong_choices,
     solo_errors,
 )
 
 Figures = dict[str, float]
+
+# Decode rounds MLA's queries and weights to FP8, and the solo run, being one context, does not. The
+# worst of some 1,500 rows is 0.047 on an H100; half as much again allows for other tilings.
+_ROW_LIMIT = 0.07
 
 _WAITS, _EVICTED = "steps with a request waiting for pages", "snapshots evicted"
 _ACCEPTED, _REUSED = "drafts accepted", "prompt tokens reused"
@@ -100,7 +103,7 @@ def soak_failures(figures: Figures) -> list[str]:
     """Name what went wrong, and what never happened and so went untested."""
     exercised = (_WAITS, _EVICTED, _REUSED, _ACCEPTED, _CHECKED_HITS)
     failures = [f"{name}: none, so that went untested" for name in exercised if not figures[name]]
-    limits = {_LOST: 0, _LEAKED: 0, _WRONG_CHOICES: 0, _WORST: FP8_ROW_LIMIT}
+    limits = {_LOST: 0, _LEAKED: 0, _WRONG_CHOICES: 0, _WORST: _ROW_LIMIT}
     return failures + exceeded(figures, limits)
 
 
