@@ -20,20 +20,15 @@ l0_b200:
   - unittest/mamba/test_metadata.py
   - unittest/mamba/test_recurrent_state_cache.py
   # KDA and GDN: prefill, decode, verify against repeated decode, and rollback over rounds
-  - unittest/ops/delta_rule/prefill
-  - unittest/ops/delta_rule/conv/test_conv.py
-  - unittest/ops/delta_rule/norm/test_norm.py
-  - unittest/ops/delta_rule/step/test_decode.py
-  - unittest/ops/delta_rule/step/test_verify.py
-  - unittest/ops/delta_rule/step/test_known_faults.py
-  - unittest/ops/delta_rule/step/test_at_scale.py
+  - unittest/ops/delta_rule
   - unittest/mamba/test_kda_mixer.py
   - unittest/mamba/test_gdn_mixer.py
   # MLA and the FMHA adapter
-  - unittest/ops/mla/append
-  - unittest/ops/mla/context
-  - unittest/ops/mla/decode
+  - unittest/ops/mla
   - unittest/attention_backend
+  # Experts and attention residuals
+  - unittest/ops/experts
+  - unittest/ops/test_attention_residual.py
   # The plugin, in the test double and in the real host
   - unittest/plugin
   - unittest/real_tensorrt_llm

@@ -105,9 +105,13 @@ def test_by_default_only_gpus_that_we_have_not_run_are_checked(monkeypatch, capa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "host", [NEWER, SNAPSHOTS, CONV_HOOK], ids=["plain", "snapshots", "conv hook"], indirect=True
+    ("host", "fp8"),
+    [(NEWER, "1"), (SNAPSHOTS, "0"), (CONV_HOOK, "0")],
+    ids=["FP8 experts", "snapshots", "conv hook"],
+    indirect=["host"],
 )
-def test_our_kernels_pass_the_check_and_nothing_compiles_afterwards(checkpoint, caplog):
+def test_our_kernels_pass_the_check_and_nothing_compiles_afterwards(checkpoint, caplog, fp8):
+    os.environ["TRTLLM_KIMI_EXPERTS_FP8"] = fp8
     decoder = Decoder(checkpoint, **ON_GPU, max_blocks=100, max_tokens=5120)
     with record_tiers() as taken:
         host_warm_up(decoder)
