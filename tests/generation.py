@@ -6,6 +6,7 @@ The model shares no code with the ops, their references included.
 import dataclasses
 import math
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -20,6 +21,9 @@ from trtllm_kimi.ops.runtime.tiers import Tier
 # One rounding of the output to the activation dtype; float32 sums elsewhere.
 OUTPUT_LIMIT = {torch.float32: 1e-5, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 STATE_LIMIT = 1e-5
+kernel_tiers = pytest.mark.parametrize(
+    "tuned_backend", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True
+)
 
 
 @dataclasses.dataclass(frozen=True)

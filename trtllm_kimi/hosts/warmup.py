@@ -89,7 +89,9 @@ def warm_verify(host: Host, inputs: Sequence[torch.Tensor], arguments: Mapping[s
         scratch["records"] = DraftRecords.allocate(capacity, *pools)
         out = kda_verify(*tokens, **scratch, cu_seqlens=slots.new_tensor([0, *accumulate(counts)]))
         # Kernels split a key's norm differently within the records, so compare what these replay.
-        given = {name: scratch.get(name) for name in (*_POOLS, "state_indices", "records")}
+        given = {
+            name: scratch[name] for name in scratch.keys() & {*_POOLS, "state_indices", "records"}
+        }
         kda_commit(**given, num_accepted=slots.new_tensor(counts))
         return out, *pools
 

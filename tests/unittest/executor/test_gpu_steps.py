@@ -53,7 +53,7 @@ DECODE = Step([], MIXED.generations)
 
 
 # Patterns that match the name of a tuned or a portable kernel.
-DECODE_KERNELS = ["kda_step|kda_decode", "mla_append", "mla_attend|mla_decode"]
+DECODE_KERNELS = ["kda_decode", "mla_append", "mla_attend|mla_decode"]
 CONTEXT_KERNELS = [
     "kda_prefill_windows|conv_prefill",
     "kda_prefill_chunks|run_chunks",

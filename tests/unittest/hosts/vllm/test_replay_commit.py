@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.generation import Form, Speculating
+from tests.generation import Form, Speculating, kernel_tiers
 from tests.layouts import int32
 
-pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+pytestmark = kernel_tiers
 BLOCK = 8
 
 
@@ -26,7 +26,8 @@ def verified(backend, blocks, lengths, block_size):
     return layer, tokens.split(lengths), commit
 
 
-def test_each_request_keeps_what_was_sampled_of_its_chain(backend):
+def test_each_request_keeps_what_was_sampled_of_its_chain(tuned_backend):
+    backend = tuned_backend
     layer, chains, commit = verified(backend, [3, 0, 1, 5], [3, 1, 1, 2], None)
     # A prefill lies among them. The null block is padding, and the last request was discarded.
     commit([2, 9, 1, 4, 0], request_indices=int32(backend, 0, 2, 3, 4))
@@ -47,9 +48,10 @@ def test_each_request_keeps_what_was_sampled_of_its_chain(backend):
     ],
 )
 def test_prefix_caching_leaves_each_block_the_state_at_its_end(
-    backend, computed, kept, source, held
+    tuned_backend, computed, kept, source, held
 ):
     """`held` gives the tokens of the chain that each block holds afterwards."""
+    backend = tuned_backend
     layer, [chain], commit = verified(backend, [source], [4], BLOCK)
     start = layer.exact_state[source - 1].clone(), layer.exact_windows[source - 1].clone()
     for block, tokens in held.items():

@@ -21,7 +21,7 @@ from trtllm_kimi.ops.delta_rule.step import kda_decode
 
 # Largest first: FLA keeps the tiles that won on its first shape, and at batch 1 any tile may win.
 _BATCHES = [(heads, batch) for heads in (12, 96) for batch in (256, 64, 16, 1)]
-_VERIFIED = [(12, 1, 4), (12, 16, 4), *((12, 64, count) for count in (1, 2, 4, 8)), (96, 64, 4)]
+_VERIFIED = [(12, 1, 4), (12, 16, 4), *((12, 64, count) for count in (1, 4, 8, 16)), (96, 64, 4)]
 _REGIMES = {"fast": kda_problem.FAST, "slow": kda_problem.SLOW, "very slow": kda_problem.VERY_SLOW}
 
 # Above the rounding of a bf16 convolution result, state and output together.

@@ -6,14 +6,23 @@ import functools
 import pytest
 import torch
 
-from tests.generation import K3, ROUTES, STEPS, TP8, Layer, Probe, Speculating, capture
+from tests.generation import (
+    K3,
+    ROUTES,
+    STEPS,
+    TP8,
+    Layer,
+    Probe,
+    Speculating,
+    capture,
+    kernel_tiers,
+)
 from tests.layouts import int32
 from tests.numerics import same_bits
 from trtllm_kimi.ops.delta_rule.step import DraftRecords, kda_decode, kda_verify
 from trtllm_kimi.ops.runtime.tiers import Tier, force_tier
 
-TIERS = ["triton", pytest.param("hopper", marks=pytest.mark.hopper)]
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("tuned_backend", TIERS, indirect=True)]
+pytestmark = [pytest.mark.gpu, kernel_tiers]
 
 GROUPED = dataclasses.replace(K3, heads=32, key_heads=16, lower_bound=None, gdn=True)
 

@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from tests.generation import GDN, TP8, Form, Speculating, capture
+from tests.generation import GDN, TP8, Form, Speculating, capture, kernel_tiers
 from tests.layouts import int32
 from tests.numerics import same_bits
 from trtllm_kimi.ops.delta_rule.step import DraftRecords
@@ -86,9 +86,8 @@ def test_sixteen_tokens_of_which_thirteen_are_kept(tuned_backend, form):
 
 
 @pytest.mark.gpu
+@kernel_tiers
 def test_a_graph_replays_with_new_chains(tuned_backend):
-    if tuned_backend.device.type != "cuda":
-        pytest.skip("runs on the CPU")
     layer = Speculating(TP8, tuned_backend, capacity=4)
     tokens, slots, bounds = layer.tokens(8), layer.indices([0, 1]), layer.indices([0, 4, 8])
     graph, out = capture(lambda: layer.verify(tokens, slots, None, cu_seqlens=bounds))
@@ -116,9 +115,7 @@ def test_bad_chains_change_nothing(backend):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize(
-    "tuned_backend", ["triton", pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True
-)
+@kernel_tiers
 @pytest.mark.parametrize("form", [Form(1, 1), pytest.param(TP8, marks=pytest.mark.gpu)])
 def test_a_stack_commits_each_layer_to_its_targets_and_snapshots(tuned_backend, form):
     backend = tuned_backend
