@@ -42,9 +42,10 @@ VERIFY_TILE = Table(
 COMMIT_TILE = Table(Rule(Tile(32, 1, 4), "small programs hide the latency of the records"))
 HOPPER_BLOCK = Table(
     Rule(Block(6), "decode wants many blocks in flight", lambda f: not f.capacity),
-    Rule(Block(2, 4, 128), "so many raw tokens need the registers", lambda f: f.capacity > 8),
-    Rule(Block(3, 4, 128), "likewise", lambda f: f.capacity > 4),
-    Rule(Block(4, 4, 128), "verify is bound by shared memory, whose reads a thread's rows share"),
+    Rule(Block(2, 4), "so many raw tokens need the registers", lambda f: f.capacity > 8),
+    Rule(Block(3, 4), "likewise", lambda f: f.capacity > 4),
+    Rule(Block(3, 8, 0, 1), "likewise", lambda f: not f.replay),
+    Rule(Block(4, 4), "verify is bound by shared memory, whose reads a thread's rows share"),
 )
 HOPPER_COMMIT_BLOCKS = Table(Rule(6, "as in decode"))
 # The blocks that share a head in the Hopper kernel. Each repeats the preamble.

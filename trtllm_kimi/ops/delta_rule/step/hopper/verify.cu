@@ -257,10 +257,14 @@ KERNEL(SIZE, BLOCKS) kda_verify(PARAMS(Step) p) {
   StateQuad* home = at.state(p) + row_in_pass * ROW_QUADS;
   preamble.load_windows(p, at);
   Slab upcoming(home, 0, policy);
-  if (PREFETCH_ROWS && warp_index() == 1 && elect_one())
-    bulk_prefetch(at.state(p), min(PREFETCH_ROWS, at.rows) * ROW_QUADS * sizeof(StateQuad));
+  const auto prefetch = [&] {
+    if (at.rows > PASS_ROWS && warp_index() == 1 && elect_one())
+      bulk_prefetch(at.state(p) + PASS_ROWS * ROW_QUADS, PASS_ROWS * ROW_QUADS * sizeof(StateQuad), policy);
+  };
+  if (PREFETCH_ROWS == 1) prefetch();
   if (threadIdx.x == 0) start_transfers(p, at, shared);
   publish(p, at, preamble, shared);
+  if (PREFETCH_ROWS == 2) prefetch();
   __syncthreads();
   if (at.accepted) shared.records_landed.wait(0);
   // Past this barrier every block has read the old windows and records, and can receive outputs.
@@ -274,8 +278,6 @@ KERNEL(SIZE, BLOCKS) kda_verify(PARAMS(Step) p) {
   const int end = at.first_row() + at.rows;
 #pragma unroll 1
   for (int row = at.first_row() + row_in_pass; row < end; row += PASS_ROWS) {
-    if (PREFETCH_ROWS == 64 && row + PASS_ROWS < end && warp_index() == 1 && elect_one())
-      bulk_prefetch(at.state(p) + PASS_ROWS * ROW_QUADS, PASS_ROWS * ROW_QUADS * sizeof(StateQuad));
     Sums sums;
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
