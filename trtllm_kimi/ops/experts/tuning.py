@@ -16,7 +16,6 @@ class Variant(NamedTuple):
     batch: int
     slices: int = 1
     fp8: bool = False
-    fence: int = 1
 
 
 SLICED = Variant(tile_rows=16, groups=1, loaders=32, stages=7, blocks=1, batch=2, slices=4)
@@ -29,8 +28,8 @@ LARGE_FP8 = LARGE._replace(stages=10, fp8=True)
 VARIANT = Table(
     Rule(
         SLICED,
-        "with few panels, the time is that of walking one",
-        lambda f: f.rows_per_expert <= 4 and f.panels_per_sm <= 2 and f.chunks >= 16,
+        "with few panels, the walk along the last of them is much of the time",
+        lambda f: f.rows_per_expert <= 4 and f.panels_per_sm <= 16 and f.chunks >= 16,
     ),
     Rule(
         SMALL,
@@ -52,12 +51,10 @@ SORT_BLOCKS = Table(
 )
 
 # The least chunks in an item, where there are items enough.
-ITEM_CHUNKS = Table(Rule(24, "a claim takes about as long as six chunks"))
+ITEM_CHUNKS = Table(Rule(24, "a claim takes about as long as three chunks"))
 
 # The parts into which the down projection's columns are cut, from the bytes of all its rows.
 SLABS = Table(Rule(lambda f: -(-f.row_bytes // 2**29), "each further slab costs about 0.7%"))
-
-PREFETCHED_CHUNKS = Table(Rule(12, "more would crowd L2"))
 
 TRITON_TILE_ROWS = Table(
     Rule(16, "the least that a product takes", lambda f: f.rows_per_expert <= 16),

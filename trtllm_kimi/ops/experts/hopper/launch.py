@@ -1,108 +1,40 @@
 """A call's launches: the sort, gate and up, then down and the sum for each slab of columns."""
 
-import functools
 import itertools
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from trtllm_kimi.ops.experts import tuning
 from trtllm_kimi.ops.experts.call import ExpertsCall
-from trtllm_kimi.ops.experts.layout import CHUNK_BYTES, CHUNK_COLUMNS, PANEL_ROWS
+from trtllm_kimi.ops.experts.hopper import kernels
+from trtllm_kimi.ops.experts.layout import CHUNK_COLUMNS, PANEL_ROWS
 from trtllm_kimi.ops.runtime.cuda import (
-    F32,
-    I32,
-    I64,
-    POINTER,
-    SM90,
     Address,
-    Kernel,
     Launch,
     Scratch,
-    Source,
-    Struct,
 )
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
-
-_SORT_PARAMS = Struct(
-    {
-        "ids weights expert_map token_scales row_scales": POINTER,
-        "counts row_tokens pair_rows tiles counters": POINTER,
-        "id_pitch id_step weight_pitch weight_step": I64,
-        "pairs pairs_per_block top_k experts mapped_ids tile_rows counter_count": I32,
-        "wide_ids weight_type": I32,
-    }
-)
-_PRODUCT_PARAMS = Struct(
-    {
-        "weights row_exponents input output row_tokens row_scales": POINTER,
-        "tiles tile_count next_item": POINTER,
-        "input_pitch output_pitch input_pieces chunks panels first_panel end_panel": I32,
-        "item_panels items_per_tile prefetched_chunks": I32,
-        "gate_factor up_factor gain": F32,
-    }
-)
-_SUM_PARAMS = Struct(
-    {
-        "rows pair_rows out": POINTER,
-        "out_pitch": I64,
-        "tokens top_k pieces row_pieces first_piece": I32,
-    }
-)
-_QUANTIZE_PARAMS = Struct({"x out scales": POINTER, "pitch": I64, "tokens pieces": I32})
-_HERE = Path(__file__).parent
-_SORT = Source(
-    _HERE / "sort.cu", SM90, dict.fromkeys(["experts_count", "experts_sort"], _SORT_PARAMS)
-)
-_PRODUCT = Source(_HERE / "product.cu", SM90, {"experts_product": _PRODUCT_PARAMS})
-_SUM = Source(_HERE / "sum.cu", SM90, {"experts_sum": _SUM_PARAMS})
-_QUANTIZE = Source(_HERE / "quantize.cu", SM90, {"experts_quantize": _QUANTIZE_PARAMS})
-
-_MOST_EXPERTS = 4096
-_SORT_THREADS, _SUM_THREADS, _QUANTIZED_TOKENS = 1024, 128, 4
-_WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_EPILOGUES = ("down", "situ", "silu")
-
-COUNT_KERNEL, SORT_KERNEL = (
-    Kernel(_SORT, name, _SORT_THREADS, 264 + 4 * _MOST_EXPERTS, overlap=True)
-    for name in _SORT.functions
-)
-SUM_KERNEL = Kernel(_SUM, "experts_sum", _SUM_THREADS, overlap=True)
-QUANTIZE_KERNEL = Kernel(_QUANTIZE, "experts_quantize", 32 * _QUANTIZED_TOKENS, overlap=True)
-
-
-@functools.cache
-def product_kernel(variant: tuning.Variant, epilogue: str) -> Kernel:
-    defines = {name.upper(): value for name, value in variant._asdict().items()}
-    defines["EPILOGUE"] = _EPILOGUES.index(epilogue)
-    rows = _round_up(
-        CHUNK_COLUMNS * variant.tile_rows * (1 if variant.fp8 else 2), 16 * variant.loaders
-    )
-    ring = _round_up(variant.stages * (rows + CHUNK_BYTES * variant.groups + 32) + 8, 1024)
-    shared = variant.slices * ring + (variant.slices - 1) * variant.tile_rows * 4 * PANEL_ROWS
-    threads = variant.slices * (128 * variant.groups + variant.loaders)
-    return Kernel(_PRODUCT, "experts_product", threads, shared, defines, overlap=True)
 
 
 def refusal(call: ExpertsCall) -> str | None:
     x, out = call.x, call.out
-    if x.dtype != torch.bfloat16 or call.expert_weights.dtype not in _WEIGHT_TYPES:
+    if x.dtype != torch.bfloat16 or call.expert_weights.dtype not in kernels.WEIGHT_TYPES:
         got = f"{x.dtype} and {call.expert_weights.dtype}"
         return f"it needs bf16 x and weights of 32 bits at most, got {got}"
     if any(tensor.data_ptr() % 16 for tensor in (x, out, *call.experts[:4])) or (
         len(x) > 1 and (x.stride(0) % 8 or out.stride(0) % 8)
     ):
         return "the rows of x and out must start on 16-byte bounds"
-    if call.experts.num_experts > _MOST_EXPERTS:
-        return f"it takes up to {_MOST_EXPERTS} experts, got {call.experts.num_experts}"
+    if call.experts.num_experts > kernels.MOST_EXPERTS:
+        return f"it takes up to {kernels.MOST_EXPERTS} experts, got {call.experts.num_experts}"
     inner = call.expert_ids.numel() * call.experts.down.shape[2] * CHUNK_COLUMNS
     if max((len(x) - 1) * x.stride(0), x.numel(), inner) >= 2**34:
         return "x, and the activations of its pairs, must each lie within 32 GiB"
     gate_up, down = _variants(call)
-    kernels = [COUNT_KERNEL, SORT_KERNEL, SUM_KERNEL, *[QUANTIZE_KERNEL] * gate_up.fp8]
-    kernels += [product_kernel(gate_up, call.activation), product_kernel(down, "down")]
-    return next(filter(None, (kernel.refusal(x.device) for kernel in kernels)), None)
+    needed = [kernels.COUNT, kernels.SORT, kernels.SUM, *[kernels.QUANTIZE] * gate_up.fp8]
+    needed += [kernels.product(gate_up, call.activation), kernels.product(down, "down")]
+    return next(filter(None, (kernel.refusal(x.device) for kernel in needed)), None)
 
 
 def launches(call: ExpertsCall) -> list[Launch]:
@@ -116,25 +48,18 @@ def launches(call: ExpertsCall) -> list[Launch]:
 def _variants(call: ExpertsCall) -> tuple[tuning.Variant, tuning.Variant]:
     """Return the builds for gate and up, and for down."""
     pairs, count = call.expected_pairs(), call.experts.num_experts
-    gate_up, down = (
-        tuning.VARIANT.choose(
+    experts_per_sm = min(pairs, count) / multiprocessor_count(call.x.device)
+
+    def choose(weights: torch.Tensor, fp8: bool) -> tuning.Variant:
+        _, panels, chunks, _ = weights.shape
+        return tuning.VARIANT.choose(
             rows_per_expert=pairs / count,
-            panels_per_sm=min(pairs, count)
-            * weights.shape[1]
-            / multiprocessor_count(call.x.device),
-            chunks=weights.shape[2],
+            panels_per_sm=experts_per_sm * panels,
+            chunks=chunks,
             fp8=fp8,
         )
-        for weights, fp8 in (
-            (call.experts.gate_up, call.fp8_activations),
-            (call.experts.down, False),
-        )
-    )
-    return gate_up, down
 
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return choose(call.experts.gate_up, call.fp8_activations), choose(call.experts.down, False)
 
 
 class _Buffers(NamedTuple):
@@ -180,7 +105,9 @@ class _Plan:
             "inner": pairs * self._inner_pitch,
             "outer": pairs * self._outer_pitch,
         }
-        *starts, end = itertools.accumulate((_round_up(n, 256) for n in sizes.values()), initial=0)
+        *starts, end = itertools.accumulate(
+            (kernels.round_up(n, 256) for n in sizes.values()), initial=0
+        )
         scratch = Scratch(end)
         self._buffers = _Buffers(**{n: scratch + at for n, at in zip(sizes, starts, strict=True)})
 
@@ -189,9 +116,9 @@ class _Plan:
             return []
         x = self._call.x
         return [
-            QUANTIZE_KERNEL.bind(
+            kernels.QUANTIZE.bind(
                 self._device,
-                (-(-len(x) // _QUANTIZED_TOKENS), 1, 1),
+                (-(-len(x) // kernels.QUANTIZED_TOKENS), 1, 1),
                 x=x,
                 out=self._buffers.quantized,
                 scales=self._buffers.token_scales,
@@ -204,7 +131,7 @@ class _Plan:
     def sort(self) -> list[Launch]:
         call, buffers = self._call, self._buffers
         ids, weights = call.expert_ids, call.expert_weights
-        kernels = [COUNT_KERNEL, SORT_KERNEL] if self._sort_blocks > 1 else [SORT_KERNEL]
+        needed = [kernels.COUNT, kernels.SORT] if self._sort_blocks > 1 else [kernels.SORT]
         return [
             kernel.bind(
                 self._device,
@@ -231,9 +158,9 @@ class _Plan:
                 tile_rows=self._tile_rows,
                 counter_count=2 + len(self.slabs),
                 wide_ids=ids.dtype == torch.int64,
-                weight_type=_WEIGHT_TYPES.index(weights.dtype),
+                weight_type=kernels.WEIGHT_TYPES.index(weights.dtype),
             )
-            for kernel in kernels
+            for kernel in needed
         ]
 
     def gate_up(self) -> Launch:
@@ -274,9 +201,9 @@ class _Plan:
         tokens, hidden = out.shape
         first = panels.start * PANEL_ROWS
         pieces = (min(panels.stop * PANEL_ROWS, hidden) - first) // 8
-        return SUM_KERNEL.bind(
+        return kernels.SUM.bind(
             self._device,
-            (-(-tokens * pieces // _SUM_THREADS), 1, 1),
+            (-(-tokens * pieces // kernels.SUM_THREADS), 1, 1),
             rows=self._buffers.outer,
             pair_rows=self._buffers.pair_rows,
             out=out,
@@ -308,7 +235,7 @@ class _Plan:
             1, min(-(-tuning.ITEM_CHUNKS.choose() // chunks), int(tiles * passes / blocks / 8))
         )
         items = -(-passes // joined)
-        return product_kernel(variant, epilogue).bind(
+        return kernels.product(variant, epilogue).bind(
             self._device,
             (min(blocks, self._most_tiles * items), 1, 1),
             weights=weights,
@@ -323,7 +250,6 @@ class _Plan:
             end_panel=panels.stop,
             item_panels=-(-passes // items) * variant.groups,
             items_per_tile=items,
-            prefetched_chunks=tuning.PREFETCHED_CHUNKS.choose(),
             gate_factor=1 / call.situ_beta,
             up_factor=1 / call.situ_linear_beta,
             gain=call.situ_beta * call.situ_linear_beta,

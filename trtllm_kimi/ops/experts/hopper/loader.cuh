@@ -3,6 +3,8 @@
 
 #include "pipeline.cuh"
 
+constexpr int PREFETCHED_CHUNKS = 12;  // by every loader of the grid, which L2 must hold
+
 struct Loader {
   const Params& p;
   const Slice slice;
@@ -18,7 +20,7 @@ struct Loader {
     Tile tile = fetch_tile(blockIdx.x);
     const int items = __ldcg(p.tile_count) * p.items_per_tile;
     if (!GATHERS) {
-      if (blockIdx.x < items && thread < min(p.prefetched_chunks, slice.chunks))
+      if (blockIdx.x < items && thread < min(PREFETCHED_CHUNKS, slice.chunks))
         bulk_prefetch(weights_of(tile.expert, first_panel(blockIdx.x)) + thread, sizeof(Chunk));
       wait_for_previous_kernel();
     }
@@ -95,7 +97,7 @@ struct Loader {
         for (int i = 0; i < COPIES; ++i) {
           const int first = i * ROWS_AT_ONCE;
           if (i % 2 && first >= tile.rows) break;
-          const u32 place = swizzle<CHUNK_ROW_BYTES>((row + first % 8) * CHUNK_ROW_BYTES + 16 * piece);
+          const u32 place = swizzle<CHUNK_ROW_BYTES>(16 * thread + first % 8 * CHUNK_ROW_BYTES);
           const u32 source = GATHERS ? sources[i] + column : own[0] + first * p.input_pitch;
           cp_async<16>(to + place + first / 8 * 8 * CHUNK_ROW_BYTES, p.input + source,
                        first < int(rows_left[0]));

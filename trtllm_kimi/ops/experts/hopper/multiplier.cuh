@@ -31,8 +31,9 @@ struct Multiplier {
       const Work work = slice.ring.work[at.stage];
       if (work.rows == 0) return;
       if (const int panel = work.panel + group; panel < p.end_panel) {
-        const u32* exponents = p.row_exponents + (work.expert * p.panels + panel) * 32 + thread / 4;
-        take<1, TILE_ROWS / 8>({work.first_row, work.rows, panel - p.first_panel, __ldg(exponents)});
+        const int index = work.expert * p.panels + panel;
+        const u32 exponents = __ldg(p.row_exponents + index * 32 + thread / 4);
+        take<1, TILE_ROWS / 8>({work.first_row, work.rows, panel - p.first_panel, exponents});
       } else {
         pass();
       }
@@ -83,9 +84,7 @@ struct Multiplier {
     pin(sums[0]), pin(sums[1]);
 #pragma unroll 1
     do {
-#if FENCE
       fence_async_shared();  // cp.async wrote the rows
-#endif
       const Cursor now = at;
       const u64 rows = advance(matrix_descriptor<CHUNK_ROW_BYTES>(shared_address(ring.rows)),
                                now.stage * sizeof ring.rows[0]);

@@ -44,7 +44,6 @@ struct Params {
   int input_pieces, chunks, panels;
   int first_panel, end_panel;
   int item_panels, items_per_tile;  // an item, the unit of scheduling, is some panels of one tile
-  int prefetched_chunks;
   float gate_factor, up_factor, gain;  // SiTU's 1 / beta, 1 / linear beta, and their product
 };
 
