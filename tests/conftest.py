@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.emulator import emulate_hopper
+from tests.interpreter import interpret_triton
 from trtllm_kimi.log import warn_once
 from trtllm_kimi.ops.runtime.tiers import Tier, capability, force_tier
 
@@ -17,8 +18,7 @@ HAS_GPU = torch.cuda.is_available()
 SHARED = Path(os.environ.get("TRTLLM_KIMI_TEST_DATA", Path(__file__).parents[2] / "shared"))
 
 if not HAS_GPU:
-    # Triton reads this when a kernel is defined, so it must precede every kernel import.
-    os.environ["TRITON_INTERPRET"] = "1"
+    interpret_triton()
 
 
 def pytest_runtest_setup(item):
