@@ -4,12 +4,14 @@ import torch
 
 from trtllm_kimi.ops import (
     DraftRecords,
+    Mxfp4Experts,
     attention_residual,
     kda_commit,
     kda_decode,
     kda_prefill,
     kda_verify,
     mla_decode,
+    routed_experts,
 )
 from trtllm_kimi.ops.delta_rule.conv import causal_conv_decode, causal_conv_prefill
 from trtllm_kimi.ops.delta_rule.norm import gated_rms_norm
@@ -65,7 +67,15 @@ def valid_calls(device="cpu", dtype=torch.float32, size=128, snapshots=False):
     conv = {"weight": taps, "conv_pool": windows}
     pages = {"kv_cache": normal(4, 16, 576), "block_table": ints([2, 0], [1, -1])}
     workspace = torch.zeros(workspace_size(torch.device(device)), dtype=torch.uint8, device=device)
+    codes = torch.randint(256, (3, 32, 16), generator=generator, dtype=torch.uint8).to(device)
+    experts = Mxfp4Experts.pack(*[codes, torch.full_like(codes[..., :1], 124)] * 3)
     return {
+        routed_experts: {
+            "x": normal(2, 32), "experts": experts, "expert_ids": ints([0, 3], [2, 1]),
+            "expert_weights": fp32(2, 2), "activation": "situ", "situ_beta": 4.0,
+            "situ_linear_beta": 25.0, "expert_map": ints(2, 1, -1, 0), "fp8_activations": False,
+            "out": normal(2, 32),
+        },
         kda_prefill: tokens(7, "output_gate") | layer | sequences | pools | stages,
         kda_decode: tokens(2, "output_gate") | layer | pools | stages,
         kda_verify: tokens(4, "output_gate") | layer | pools | stages | drafts | chains,

@@ -43,6 +43,7 @@ VALID = (
     r"(kda_\w+ scale|mla_decode bmm1_scale) sign",
     r"kda_commit conv_pool short axis 2",
     r"attention_residual blocks short axis 0",
+    r"routed_experts (expert_(ids|weights) gaps|expert_map short axis 0)",
     r"\w+ conv_(pool|states) gaps",
     r"kda_(decode|verify|commit) (state|record)_indices gaps",
     r"\w+ (kv_cache short axis [01]|block_table short axis 1)",
@@ -60,7 +61,7 @@ LEADS = (
     r"reset_\w+ recurrent_states two more axes",
     r"kda_\w+ records.steps short axis [02]",
     r"\w+ (state_indices|block_table|weight) short axis 0",
-    r"\w+ (snapshot_positions|weight|conv_weight) short axis 1",
+    r"\w+ (snapshot_positions|weight|conv_weight|expert_ids) short axis 1",
     r"mla_context (out|kv_b_weight) short axis 2",
     r"mla_\w+ (kv_cache short axis 2|norm_weight short axis 0)",
 )

@@ -97,12 +97,13 @@ def choose_kernel(
 def loaded_kernels() -> list[str]:
     """Name every build of our kernels that this process has compiled or read from a cache."""
     names = list(loaded_variants)
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("trtllm_kimi.ops.") and ".triton." in module_name:
-            for name, function in vars(module).items():
-                if getattr(function, "__module__", None) == module_name:
-                    for builds, *_ in list(getattr(function, "device_caches", {}).values()):
-                        names += [f"{name} {key}" for key in list(builds)]
+    if (jit := sys.modules.get("triton.runtime.jit")) is None:
+        return names
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith("trtllm_kimi.")]
+    found = (x for module in modules for x in vars(module).values() if type(x) is jit.JITFunction)
+    for function in {id(each): each for each in found}.values():
+        for builds, *_ in list(function.device_caches.values()):
+            names += [f"{function.__name__} {key}" for key in list(builds)]
     return names
 
 

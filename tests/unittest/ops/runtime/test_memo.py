@@ -4,12 +4,15 @@ import dataclasses
 import gc
 import weakref
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from trtllm_kimi.ops.runtime import Cuda, Reference, call_counts, op
+from tests.numerics import same_bits
+from tests.op_calls import tensors_of, valid_calls
+from trtllm_kimi.ops.runtime import Cuda, Reference, call_counts, dispatch, op
 from trtllm_kimi.ops.runtime.aliasing import check_apart
 from trtllm_kimi.ops.runtime.checks import check_float
 from trtllm_kimi.ops.runtime.cuda import F32, POINTER, SM90, Kernel, Scratch, Source, Struct
@@ -129,3 +132,16 @@ def test_compiled_calls_use_their_own_tensors(draw):
     for _ in range(3):
         x, weights = draw(32), Weights(draw(2, 32), 1)
         assert torch.equal(compiled(x, weights, 2.0), 2 * x + weights.rows[1])
+
+
+@pytest.mark.parametrize("function", valid_calls(size=4), ids=lambda function: function.__name__)
+def test_every_tuned_op_is_remembered(hopper_device, function):
+    first, second = (valid_calls(hopper_device, torch.bfloat16)[function] for _ in range(2))
+    with mock.patch.object(dispatch, "_run_plainly") as plain:
+        function(**first)
+    if plain.called:
+        pytest.skip("it has no CUDA kernel")
+    with mock.patch.object(dispatch, "choose_kernel", side_effect=AssertionError("not remembered")):
+        function(**second)
+    for name, tensor in tensors_of(second).items():
+        assert name == "workspace" or same_bits(tensor, tensors_of(first)[name]), name
