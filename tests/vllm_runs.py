@@ -137,7 +137,9 @@ def move_experts(model):
     for layer in model.modules():
         if hasattr(layer, "w13_weight_scale"):
             for name in ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale"):
-                getattr(layer, name).copy_(getattr(layer, name).roll(3, 0))
+                weights = getattr(layer, name)
+                assert weights.untyped_storage().nbytes() == weights.nbytes, "a second copy is kept"
+                weights.copy_(weights.roll(3, 0))
             layer._expert_map = torch.arange(8, dtype=torch.int32, device="cuda").roll(-3)
 
 

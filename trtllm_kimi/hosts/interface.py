@@ -52,5 +52,5 @@ def require_overrides(subclass: type) -> None:
         original = next((getattr(each, name) for each in hosts if name in vars(each)), None)
         if inspect.isroutine(method) and original is not None:
             parameters = inspect.signature(method).parameters
-            if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            if not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values()):
                 require_parameters(original, parameters.keys() - {"self"})

@@ -102,6 +102,8 @@ def experts_refusal(config: Any) -> str | None:
         return "ours needs SiLU, or SiTU with both betas"
     if config.lora_config is not None:
         return "LoRA is on"
+    if config.weight_transfer_config is not None or os.environ.get("VLLM_RELOAD_MODE") == "direct":
+        return "weights are to be updated in place"
     if parallel.enable_eplb:
         return "expert load balancing is on"
     exchanges = parallel.enable_expert_parallel and parallel.data_parallel_size > 1

@@ -43,6 +43,7 @@ def k3_on_16_ranks():
         additional_config={},
         speculative_config=None,
         lora_config=None,
+        weight_transfer_config=None,
     )
 
 
@@ -67,6 +68,7 @@ def k3_on_16_ranks():
         ),
         ({"quant_config": None}, "experts", "MXFP4"),
         ({"kernel_config.moe_backend": "marlin"}, "experts", "marlin"),
+        ({"weight_transfer_config": Fields()}, "experts", "updated"),
         ({"lora_config": Fields()}, "experts", "LoRA"),
         ({"parallel_config.enable_eplb": True}, "experts", "balancing"),
         ({"parallel_config.tensor_parallel_size": 64}, "experts", "multiple of 32"),
