@@ -3,6 +3,8 @@
 So this module imports neither torch nor vLLM, and `register` hands over names only.
 """
 
+from typing import Any
+
 from trtllm_kimi.log import warn_once
 
 SUPPORTED_VERSION = "0.35"
@@ -26,11 +28,20 @@ def _register() -> None:
         raise RuntimeError(f"the plugin is for vLLM {SUPPORTED_VERSION}, not {vllm.__version__}")
 
     from vllm.model_executor.models.registry import ModelRegistry
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    if MLA_BACKEND not in AttentionBackendEnum.__members__:
-        register_backend(MLA_BACKEND, f"{__name__}.mla.MlaBackend")
+    _backend()
     owner = getattr(ModelRegistry.models[ARCHITECTURE], "module_name", "")
     if not owner.startswith(("vllm.", __name__)):
         raise RuntimeError(f"another plugin has replaced {ARCHITECTURE}")
     ModelRegistry.register_model(ARCHITECTURE, f"{__name__}.model:{ARCHITECTURE}")
+
+
+def _backend() -> Any:
+    """Return our member of vLLM's enum of attention backends, adding it if need be."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    if MLA_BACKEND not in AttentionBackendEnum.__members__:
+        register_backend(MLA_BACKEND, f"{__name__}.mla.MlaBackend")
+        # A spawned engine unpickles its config, and so this member, before it loads any plugin.
+        AttentionBackendEnum[MLA_BACKEND].__reduce_ex__ = lambda protocol: (_backend, ())
+    return AttentionBackendEnum[MLA_BACKEND]

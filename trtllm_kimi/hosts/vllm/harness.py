@@ -19,9 +19,10 @@ RAGGED_SCHEDULER = f"{__name__}.RaggedScheduler"
 
 
 def start(command_line: Sequence[str] = (), **arguments: Any) -> LLM:
-    """Start an engine with `vllm serve`'s flags, then `LLM`'s keywords, and a `Probe`."""
+    """Start an engine with vLLM's engine flags, then `LLM`'s keywords, and a `Probe`."""
     if command_line:
-        parsed = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(list(command_line))
+        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+        parsed = parser.parse_args([*command_line, "--model", arguments["model"]])
         arguments = vars(EngineArgs.from_cli_args(parsed)) | arguments
     return LLM(**arguments | {"worker_extension_cls": f"{__name__}.Probe"})
 

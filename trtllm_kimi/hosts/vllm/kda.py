@@ -67,7 +67,7 @@ class KdaLayer(GatedDeltaNetAttention):
         kda_decode(*tokens.inputs(), **self._arguments(tokens), state_indices=step.decode_slots)
 
     def _prefill(self, step: KdaStep, tokens: Tokens) -> None:
-        kda_prefill(*tokens.inputs(), **self._arguments(tokens), **step.prefill_rows)
+        kda_prefill(*tokens.inputs(), **self._arguments(tokens) | step.prefill_rows)
 
     def _leave_to_vllm(self, metadata: Any, tokens: Tokens) -> None:
         by_layer = get_forward_context().attn_metadata

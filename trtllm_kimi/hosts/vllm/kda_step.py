@@ -25,9 +25,10 @@ class Tokens(NamedTuple):
     gate: torch.Tensor  # [T, H, D]
     out: torch.Tensor  # [T, H, D]
 
-    def inputs(self) -> tuple[Any, Any, Any, Any, Any]:
+    def inputs(self) -> tuple[torch.Tensor, ...]:
         """Return q, k, v, g and beta."""
-        return *self.qkv.unflatten(1, (3, *self.g.shape[1:])).unbind(1), self.g, self.beta
+        q, k, v = self.qkv.unflatten(1, (3, *self.g.shape[1:])).unbind(1)
+        return q, k, v, self.g, self.beta
 
     def run(self, selection: Selection, work: Callable[["Tokens"], object]) -> None:
         """Call `work` on some of the tokens: on views, or on copies if they are scattered."""
