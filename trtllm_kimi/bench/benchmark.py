@@ -21,7 +21,7 @@ class Options:
     # The user's own model, for the suite that can serve one.
     checkpoint: Path | None = None
     engine_args: str = ""
-    prompts: tuple[str | tuple[int, ...], ...] = ()
+    prompts: Path | None = None
 
 
 @dataclasses.dataclass

@@ -13,7 +13,6 @@ import torch
 
 from trtllm_kimi.bench.benchmark import Benchmark, Options
 from trtllm_kimi.bench.report import Report, describe_machine
-from trtllm_kimi.commands.prompt_file import read_prompts
 
 logger = logging.getLogger("trtllm_kimi.bench")
 
@@ -66,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--engine-args",
         default="",
         metavar="FLAGS",
-        help="vllm serve's: --engine-args='-tp 8'",
+        help="vLLM's: --engine-args='-tp 8'",
     )
     own.add_argument(
         "--prompts", type=Path, metavar="FILE", help="compare the answers to these JSON lines"
@@ -131,11 +130,8 @@ def _check_and_measure(args: argparse.Namespace) -> Report:
     logger.setLevel(logging.INFO)
     logger.propagate = False
     device = torch.device("cuda", torch.cuda.current_device())
-    prompts = read_prompts(args.prompts) if args.prompts else []
-    frozen = tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
-    options = Options(
-        device, args.cases, args.contenders, args.checkpoint, args.engine_args, frozen
-    )
+    own_model = args.checkpoint, args.engine_args, args.prompts
+    options = Options(device, args.cases, args.contenders, *own_model)
     for benchmark in benchmarks.values():
         benchmark.check(options)
     return measure(benchmarks, options, args.output)

@@ -32,6 +32,6 @@ def test_prompts_need_a_checkpoint_and_a_checkpoint_its_config(monkeypatch, tmp_
     monkeypatch.setattr(suite, "_require_vllm", lambda: None)
     benchmark = suite.benchmarks()[-1]
     with pytest.raises(ValueError, match="need --checkpoint"):
-        benchmark.check(Options("cpu", prompts=("Hello",)))
+        benchmark.check(Options("cpu", prompts=tmp_path))
     with pytest.raises(ValueError, match="no config"):
         benchmark.check(Options("cpu", checkpoint=tmp_path))

@@ -16,6 +16,7 @@ import torch
 from tests import vllm_runs
 from tests.vllm_runs import DRAFTS, VOCABULARY, copy_golden, golden_cases, move_experts, set_scales
 from trtllm_kimi.bench.hosts.vllm.process import in_new_process
+from trtllm_kimi.cli import main
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
 
@@ -121,7 +122,7 @@ def test_deepseek_takes_the_backend_by_name_and_is_otherwise_left_alone(tmp_path
 
 
 @contextlib.contextmanager
-def vllm_serve(folder, log):
+def vllm_serve(folder, log, *more):
     """Yield the address of a server with an FP8 cache, and vLLM's separate engine process."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -131,7 +132,7 @@ def vllm_serve(folder, log):
         --logprobs-mode raw_logits --max-logprobs {VOCABULARY}
         --kv-cache-memory-bytes {256 << 20} --gpu-memory-utilization 0.005
         --worker-extension-cls trtllm_kimi.hosts.vllm.harness.Probe""".split()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags, *more]
     variables = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with (
         log.open("w") as file,
@@ -159,7 +160,9 @@ def test_goldens_over_http(golden, tmp_path):
     cases, log = golden_cases(golden), tmp_path / "log"
     options = {"max_tokens": 16, "temperature": 0, "logprobs": VOCABULARY}
     options |= {"model": "kimi", "return_tokens_as_token_ids": True}
-    with vllm_serve(copy_golden(golden, tmp_path / "model"), log) as address:
+    # A backend that is named has to survive the way to the engine's process.
+    named = ("--attention-backend", "TRTLLM_KIMI_MLA") if "linear" in golden.name else ()
+    with vllm_serve(copy_golden(golden, tmp_path / "model"), log, *named) as address:
         [warm] = post(f"{address}/collective_rpc", method="kernel_use")["results"]
         reply = post(f"{address}/v1/completions", prompt=[case[0] for case in cases], **options)
         [used] = post(f"{address}/collective_rpc", method="kernel_use")["results"]
@@ -174,3 +177,25 @@ def test_goldens_over_http(golden, tmp_path):
     [line] = [line for line in log.read_text().splitlines() if "plugin, rank 0" in line]
     for part in ("fp8_cache", "kda_decode", "kda_prefill", "mla_decode"):
         assert f"{part}: trtllm_kimi" in line
+
+
+def test_bench_compares_a_checkpoint_with_the_plugin_off_and_on(shared_dir, tmp_path):
+    golden = shared_dir / "golden" / "kimi-k3-tiny"
+    records = [{"prompt_token_ids": prompt} for prompt, _, _ in golden_cases(golden)]
+    (tmp_path / "prompts.json").write_text(json.dumps(records))
+    flags = f"""--skip-tokenizer-init --language-model-only --max-model-len 4096 --max-num-seqs 8
+        --kv-cache-dtype fp8 --enforce-eager --max-num-batched-tokens 512
+        --kv-cache-memory-bytes {256 << 20} --gpu-memory-utilization 0.005"""
+    arguments = {
+        "checkpoint": copy_golden(golden, tmp_path / "model"),
+        "prompts": tmp_path / "prompts.json",
+        "engine-args": flags,
+        "output": tmp_path,
+    }
+    assert main(["bench", "vllm", *(f"--{name}={value}" for name, value in arguments.items())]) == 0
+    steps, answers = json.loads((tmp_path / "results.json").read_text())["tables"]
+    assert {row["step"] for row in steps["rows"]} == {"prefill 512", "decode 1 x 1,024"}
+    assert all(0 < row["busy"] < row["wall"] for row in steps["rows"])
+    ours = answers["rows"][-1]
+    assert ours["against vLLM"] == "ours" and int(ours["same tokens"].split()[0]) >= 96
+    assert 0 < ours["mean log-probability gap"] < 0.2

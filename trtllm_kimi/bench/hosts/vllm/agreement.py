@@ -12,19 +12,21 @@ TOKENS = 64
 Answer = list[tuple[int, float]]  # Each greedy token, and its log-probability.
 
 
-def answer(llm: Any, prompts: Sequence[str | tuple[int, ...]]) -> list[Answer]:
-    """Continue the prompts in one batch, with nothing cached."""
+def answer(llm: Any, prompts: Sequence[Any]) -> list[Answer]:
+    """Continue texts, lists of ids and chats, in batches, with nothing cached."""
     from trtllm_kimi.hosts.vllm.harness import greedy
 
     llm.reset_prefix_cache()
-    inputs = [p if isinstance(p, str) else {"prompt_token_ids": list(p)} for p in prompts]
-    outputs = [
-        r.outputs[0] for r in llm.generate(inputs, greedy(TOKENS, logprobs=0), use_tqdm=False)
-    ]
-    return [
-        [(token, top[token].logprob) for token, top in zip(o.token_ids, o.logprobs, strict=True)]
-        for o in outputs
-    ]
+    answers: dict[int, Answer] = {}
+    chats = {i: prompt["messages"] for i, prompt in enumerate(prompts) if isinstance(prompt, dict)}
+    plain = {i: prompt for i, prompt in enumerate(prompts) if i not in chats}
+    for chosen, run in ((plain, llm.generate), (chats, llm.chat)):
+        if chosen:
+            results = run(list(chosen.values()), greedy(TOKENS, logprobs=0), use_tqdm=False)
+            for index, result in zip(chosen, results, strict=True):
+                pairs = zip(result.outputs[0].token_ids, result.outputs[0].logprobs, strict=True)
+                answers[index] = [(token, top[token].logprob) for token, top in pairs]
+    return [answers[index] for index in range(len(prompts))]
 
 
 def compare(expected: Sequence[Answer], got: Sequence[Answer]) -> Row:

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _DECODE_TOKENS = 1024  # A request goes on decoding while those after it are prefilled.
-_KDA_KERNELS = re.compile("kda|delta_rule|conv1d|conv_state|commit|recoverssm|norm_gated", re.I)
+_KDA_KERNELS = re.compile(
+    "kda|delta_rule|chunk_gla|recompute_w_u|l2norm|conv1d|conv_state|norm_gated|commit|recoverssm"
+    "|initial_states|scatter_states|cache_checkpoints"
+)
 
 
 class Step(NamedTuple):

@@ -11,10 +11,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from trtllm_kimi import SamplingParams
 from trtllm_kimi.bench.benchmark import Benchmark, Options, Row, Table
 from trtllm_kimi.bench.hosts.vllm import agreement, models
 from trtllm_kimi.bench.hosts.vllm.process import in_new_process
 from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Step, Timer, Timing
+from trtllm_kimi.commands.prompt_file import read_prompts
 
 _HIT = 67584  # A whole number of vLLM's blocks for each of these models and caches.
 _LONG_DECODE, _WIDE_DECODE, _PREFILL = Step(8, 131072), Step(128, 4096), Step(1, 0, 8192)
@@ -163,9 +167,12 @@ def _run_engines(
     arguments: dict[str, Any],
     steps: Sequence[Step],
 ) -> dict[str, Run]:
+    records = read_prompts(options.prompts, SamplingParams()) if options.prompts else []
+    prompts = [record.prompt for record in records]
+    torch.cuda.empty_cache()  # vLLM wants nearly all of the GPU.
     return {
         engine.name: in_new_process(
-            _run, engine, command_line, arguments, steps, options.prompts, plugin=engine.plugin
+            _run, engine, command_line, arguments, steps, prompts, plugin=engine.plugin
         )
         for engine in engines
         if re.search(options.contenders, engine.name)
@@ -177,7 +184,7 @@ def _run(
     command_line: Sequence[str],
     arguments: dict[str, Any],
     steps: Sequence[Step],
-    prompts: Sequence[str | tuple[int, ...]],
+    prompts: Sequence[Any],
 ) -> Run:
     from trtllm_kimi.hosts.vllm.harness import start
 
