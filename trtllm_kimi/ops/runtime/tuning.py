@@ -1,7 +1,7 @@
 """Tuning as data: ordered rules, each with its reason, and a way to try another choice."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -33,6 +33,8 @@ class Table:
             choice = next(rule.choice for rule in self.rules if rule.when(known))
         return choice(known) if callable(choice) else choice
 
-    def override(self, choice: Any) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def override(self, choice: Any) -> Iterator[None]:
         """Make this the choice inside the block, for this thread alone."""
-        return changed_scope(overrides={**current_scope().overrides, self: choice})
+        with changed_scope(overrides={**current_scope().overrides, self: choice}):
+            yield

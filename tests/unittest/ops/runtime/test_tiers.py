@@ -110,3 +110,13 @@ def test_forcing_and_overriding_hold_for_one_thread():
         assert choices() == (Tier.TRITON, 5, 5)
         assert pool.submit(choices).result() == (Tier.HOPPER, 1, 2)
     assert choices() == (Tier.HOPPER, 1, 2)
+
+
+def test_an_override_joins_those_that_hold_when_it_is_entered():
+    tables = [Table(Rule(0, "the default")) for _ in range(2)]
+    first, second = tables[0].override(1), tables[1].override(2)
+    with first, second:
+        assert [table.choose() for table in tables] == [1, 2]
+        made_inside = tables[1].override(3)
+    with made_inside:
+        assert [table.choose() for table in tables] == [0, 3]
