@@ -9,11 +9,7 @@ from trtllm_kimi.ops.experts import tuning
 from trtllm_kimi.ops.experts.call import ExpertsCall
 from trtllm_kimi.ops.experts.hopper import kernels
 from trtllm_kimi.ops.experts.layout import CHUNK_COLUMNS, PANEL_ROWS
-from trtllm_kimi.ops.runtime.cuda import (
-    Address,
-    Launch,
-    Scratch,
-)
+from trtllm_kimi.ops.runtime.cuda import Address, Launch, Scratch
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
 
@@ -66,15 +62,16 @@ class _Buffers(NamedTuple):
     """The scratch of a call. Any of the pairs may be this rank's, so all have room."""
 
     counters: Address
-    counts: Address
     tiles: Address
-    row_tokens: Address
     pair_rows: Address
+    inner: Address  # bf16 [sorted rows, I in whole chunks]
+    outer: Address  # bf16 [sorted rows, a slab's columns]
+    # These lie in `outer`: they are dead once gate and up has ended, which down waits for.
+    counts: Address
+    row_tokens: Address
     quantized: Address
     token_scales: Address
     row_scales: Address
-    inner: Address  # bf16 [sorted rows, I in whole chunks]
-    outer: Address  # bf16 [sorted rows, a slab's columns]
 
 
 class _Plan:
@@ -95,21 +92,22 @@ class _Plan:
 
         sizes = {
             "counters": 4 * (2 + len(self.slabs)),
-            "counts": 4 * count * self._sort_blocks,
             "tiles": 16 * self._most_tiles,
-            "row_tokens": 4 * pairs,
             "pair_rows": 8 * pairs,
+            "inner": pairs * self._inner_pitch,
+            "counts": 4 * count * self._sort_blocks,
+            "row_tokens": 4 * pairs,
             "quantized": call.x.numel() * self._gate_up.fp8,
             "token_scales": 4 * len(call.x) * self._gate_up.fp8,
             "row_scales": 4 * pairs * self._gate_up.fp8,
-            "inner": pairs * self._inner_pitch,
-            "outer": pairs * self._outer_pitch,
         }
-        *starts, end = itertools.accumulate(
+        *offsets, end = itertools.accumulate(
             (kernels.round_up(n, 256) for n in sizes.values()), initial=0
         )
-        scratch = Scratch(end)
-        self._buffers = _Buffers(**{n: scratch + at for n, at in zip(sizes, starts, strict=True)})
+        starts = dict(zip(sizes, offsets, strict=True))
+        starts["outer"] = starts["counts"]
+        scratch = Scratch(max(end, starts["outer"] + pairs * self._outer_pitch))
+        self._buffers = _Buffers(**{name: scratch + at for name, at in starts.items()})
 
     def quantize(self) -> list[Launch]:
         if not self._gate_up.fp8:
