@@ -112,6 +112,7 @@ inline void bulk_load(u32 to, const void* from, u32 bytes, Mbarrier& landed) {
   });
 }
 inline void bulk_prefetch(const void* from, u32 bytes) { emu::check_global(from, bytes, 16); }
+inline void prefetch_line(const void*) {}
 inline void prefetch_tensor_map(const TensorMap&) {}
 
 enum CachePolicy { EVICT_NORMAL, EVICT_FIRST, EVICT_LAST, BACK_TO_NORMAL };
@@ -127,6 +128,9 @@ T load_global(const T* from, CachePolicy) {
 template <class T>
 void store_global(T* to, T x, CachePolicy) {
   __stwb(to, x);
+}
+inline void store_global_if(bool wanted, uint4* to, uint4 x) {
+  if (wanted) __stwb(to, x);
 }
 
 template <int RANK>

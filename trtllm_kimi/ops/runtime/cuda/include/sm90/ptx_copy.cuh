@@ -33,6 +33,7 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -77,6 +78,12 @@ DEVICE void store_global(float4* to, float4 x, CachePolicy policy) {
 DEVICE void store_global(uint2* to, uint2 x, CachePolicy policy) {
   asm volatile("st.global.L2::cache_hint.v2.u32 [%0], {%1, %2}, %3;"
                ::"l"(to), "r"(x.x), "r"(x.y), "l"(u64(policy)) : "memory");
+}
+
+// With an `if`, the compiler would branch around the work that leads to the store.
+DEVICE void store_global_if(bool wanted, uint4* to, uint4 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}"
+               ::"r"(u32(wanted)), "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
 
 // Box copies; coordinates are innermost first, and shared addresses are multiples of 128. A load
