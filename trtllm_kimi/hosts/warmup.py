@@ -149,6 +149,7 @@ def warm_experts(
     The cases read these `experts` themselves, since a scratch layer would take gigabytes.
     """
     top_k, expert_map = expert_ids.shape[1], options.get("expert_map")
+    exact: dict[str, Any] = options | {"fp8_activations": False}
 
     def case(tokens: int) -> Sequence[torch.Tensor]:
         random, held = Scratch(x.device), torch.arange(experts.num_experts, device=x.device)
@@ -162,7 +163,7 @@ def warm_experts(
         call = (random.rows(x, tokens), experts, ids, weights)
         if options.get("fp8_activations"):  # Built, but too coarse for the self-check's limit.
             routed_experts(*call, **options)
-        return (routed_experts(*call, **options | {"fp8_activations": False}),)
+        return (routed_experts(*call, **exact),)
 
     sizes = {min(1 << i, max_tokens) for i in range(max_tokens.bit_length() + 1)}
     cases = [functools.partial(case, tokens) for tokens in sorted(sizes)]
