@@ -253,6 +253,32 @@ def test_doctor_names_each_ops_kernel(capsys):
         assert [op, "reference"] in rows
 
 
+@pytest.mark.parametrize(
+    ("version", "group", "allowed", "verdict"),
+    [
+        ("0.35.0+cu130", "general", None, "vLLM will load it"),
+        ("0.35.1", "general", "other,trtllm_kimi", "vLLM will load it"),
+        ("0.35.0", "general", "", "inactive: VLLM_PLUGINS does not list"),
+        ("0.35.0", "other", None, "inactive: its entry point is missing"),
+        ("0.3.5", "general", None, "inactive: it is for vLLM 0.35, not 0.3.5"),
+    ],
+)
+def test_doctor_says_whether_vllm_would_load_us(
+    tmp_path, monkeypatch, capsys, version, group, allowed, verdict
+):
+    for name in ("vllm", "trtllm_kimi"):
+        (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (folder / "entry_points.txt").write_text(f"[vllm.{group}_plugins]\ntrtllm_kimi = a:b\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("trtllm_kimi.commands.doctor._probe", lambda device: [])
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    if allowed is not None:
+        monkeypatch.setenv("VLLM_PLUGINS", allowed)
+    assert main(["doctor", "--device=cpu"]) == 0
+    assert verdict in capsys.readouterr().out
+
+
 def test_plugin_dir_is_the_plugin_package(capsys):
     assert main(["plugin-dir"]) == 0
     folder = Path(capsys.readouterr().out.strip())

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import os
 import platform
 import tempfile
 from pathlib import Path
@@ -11,11 +12,13 @@ import torch
 from trtllm_kimi import LLM, KvCacheConfig, NGramDecodingConfig, SamplingParams, __version__
 from trtllm_kimi.commands.tables import print_rows, tier_rows
 from trtllm_kimi.executor.settings import LlmArgs
+from trtllm_kimi.hosts.vllm import SUPPORTED_VERSION
 from trtllm_kimi.model.random_checkpoint import K3_TP8, SMALL, write_random_checkpoint
 from trtllm_kimi.ops.runtime.tiers import record_tiers
 from trtllm_kimi.plugin_info import plugin_report
 
-_PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "tensorrt-llm")
+_PACKAGES = ("torch", "triton", "cuda-bindings", "transformers", "vllm", "tensorrt-llm")
+_ABSENT = "not installed"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     versions += [(package, _version(package)) for package in _PACKAGES]
     print_rows("Versions", versions)
     print_rows("Device", _describe(device))
-    print_rows("Plugin", plugin_report())
+    print_rows("Plugins", [("vLLM plugin", _vllm_verdict()), *plugin_report()])
     print_rows("Kernels, as taken by a run with 12 heads and an FP8 cache", _probe(device))
     return 0
 
@@ -37,7 +40,21 @@ def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+        return _ABSENT
+
+
+def _vllm_verdict() -> str:
+    """Say whether vLLM would load us. Which parts are ours depends on its settings and model."""
+    version, allowed = _version("vllm"), os.environ.get("VLLM_PLUGINS")
+    if version == _ABSENT:
+        return "inactive: vllm is not installed"
+    if version.split(".")[:2] != SUPPORTED_VERSION.split("."):
+        return f"inactive: it is for vLLM {SUPPORTED_VERSION}, not {version}"
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="trtllm_kimi"):
+        return "inactive: its entry point is missing; pip install this package"
+    if allowed is not None and "trtllm_kimi" not in allowed.split(","):
+        return "inactive: VLLM_PLUGINS does not list trtllm_kimi"
+    return "vLLM will load it, and each rank then logs which parts are ours"
 
 
 def _describe(device: torch.device) -> list[tuple[str, str]]:
