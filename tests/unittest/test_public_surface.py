@@ -77,3 +77,13 @@ def test_kernel_whose_struct_is_packed_by_position(hopper_device, tmp_path):
     assert kernel.refusal(values.device) is None
     kernel.launch(values.device, (1, 1, 1), values.data_ptr())
     assert values.tolist() == [3] * 32
+
+
+def test_a_positional_format_that_does_not_fit_the_struct_is_a_refusal(tmp_path):
+    pytest.importorskip("cuda.bindings")
+    (source := tmp_path / "idle.cu").write_text(
+        "#include <ptx.cuh>\nstruct Params { int* values; };\n"
+        "KERNEL(32, 1) idle(PARAMS(Params) p) {}"
+    )
+    kernel = Kernel(source, "idle", params="PP", threads=32)
+    assert "its format packs 16 bytes" in kernel.refusal(torch.device("cuda", 0))
