@@ -64,6 +64,11 @@ T __ldcg(const T* pointer) {
 }
 
 inline int atomicAdd(int* counter, int amount) { return (*counter += amount) - amount; }
+inline long long clock64() {
+  static long long cycles;
+  return cycles += 1000;
+}
+
 inline void __threadfence() {}
 inline void __syncthreads() {
   emu::sync(emu::self->block->barrier, emu::launch.threads, "__syncthreads");

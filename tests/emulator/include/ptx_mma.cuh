@@ -75,13 +75,16 @@ struct Product {
   }
 };
 
+// `a` is a descriptor, or 0 if that operand is in the fragments.
 inline void wgmma(Operand type, Fragments mine, int columns, u64 b, Major b_major,
-                  bool accumulate) {
-  mine.b[0] = b;
+                  bool accumulate, u64 a = 0) {
+  mine.b[0] = b, mine.b[1] = a;
   collective("wgmma", mine, [&](auto lanes) {
     for (int l = 0; l < 32; ++l)
       if (memcmp(lanes[l]->b, mine.b, sizeof mine.b)) fail("a descriptor differs between lanes");
-    self->warp->wgmmas.actions.push_back([=, product = Product(type, lanes)] {
+    const u32 first_row = self->index.x / 32 % 4 * 16;
+    self->warp->wgmmas.actions.push_back([=, product = Product(type, lanes)]() mutable {
+      for (int m = 0; a && m < 16; ++m) product.a[m] = read_line(a, K_MAJOR, first_row + m);
       Line lines[256];
       for (int n = 0; n < columns; ++n) lines[n] = read_line(b, b_major, n);
       product.run(lines, columns, accumulate);
@@ -105,6 +108,12 @@ void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 template <Operand T, Major B = K_MAJOR, int COUNT>
 void wgmma_rs(float (&d)[COUNT], const u32 (&a)[4], u64 b, bool accumulate = true) {
   emu::wgmma(T, {d, a}, 2 * COUNT, b, B, accumulate);
+}
+
+template <Operand T, Major B = K_MAJOR, int COUNT>
+void wgmma_ss(float (&d)[COUNT], u64 a, u64 b) {
+  const u32 unread[4] = {};
+  emu::wgmma(T, {d, unread}, 2 * COUNT, b, B, true, a);
 }
 
 inline void wgmma_fence() {}

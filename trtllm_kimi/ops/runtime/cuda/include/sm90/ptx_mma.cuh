@@ -119,6 +119,18 @@ WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
 WGMMA(184, 92, 93, 94, 95, 96, 97, 98, 99)
 WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
 
+// d += a b likewise, where `a` is the descriptor of a K-major operand.
+#define WGMMA_SS(N, i0, i1, i2, i3)                                                             \
+  template <Operand T, Major B = K_MAJOR>                                                       \
+  DEVICE void wgmma_ss(float (&d)[N / 2], u64 a, u64 b) {                                       \
+    static_assert(T <= F16);                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "%" #i0 " {" REGS##N "}, %" #i1 ", %" #i2 \
+                 ", 1, 1, 1, 0, %" #i3 ";"                                                      \
+                 : ACC##N : "C"(WGMMA_KIND<T>), "l"(a), "l"(b), "n"(int(B)));                   \
+  }
+WGMMA_SS(32, 16, 17, 18, 19)
+WGMMA_SS(128, 64, 65, 66, 67)
+
 // A batch is: fence (after registers that it uses were written), wgmmas, commit; and later wait.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
