@@ -121,6 +121,20 @@ def test_deepseek_takes_the_backend_by_name_and_is_otherwise_left_alone(tmp_path
             assert_close(answer.logits, expected.logits, arguments)
 
 
+def test_loading_the_plugin_hands_over_names_and_nothing_else():
+    """This much runs in each of vLLM's processes, whatever the model."""
+    code = """
+import sys, torch, vllm.plugins
+vllm.plugins.load_general_plugins()
+assert not torch.cuda.is_initialized()
+print(vllm.ModelRegistry.models["KimiLinearForCausalLM"].module_name)
+print(*sorted(name for name in sys.modules if name.startswith("trtllm_kimi.")))
+"""
+    *_, door, loaded = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert door == "trtllm_kimi.hosts.vllm.model"
+    assert loaded == "trtllm_kimi.hosts trtllm_kimi.hosts.vllm trtllm_kimi.log"
+
+
 @contextlib.contextmanager
 def vllm_serve(folder, log, *more):
     """Yield the address of a server with an FP8 cache, and vLLM's separate engine process."""
@@ -195,7 +209,7 @@ def test_bench_compares_a_checkpoint_with_the_plugin_off_and_on(shared_dir, tmp_
     assert main(["bench", "vllm", *(f"--{name}={value}" for name, value in arguments.items())]) == 0
     steps, answers = json.loads((tmp_path / "results.json").read_text())["tables"]
     assert {row["step"] for row in steps["rows"]} == {"prefill 512", "decode 1 x 1,024"}
-    assert all(0 < row["busy"] < row["wall"] for row in steps["rows"])
+    assert all(0 < row["KDA"] < row["busy"] and row["wall"] > 0 for row in steps["rows"])
     ours = answers["rows"][-1]
     assert ours["against vLLM"] == "ours" and int(ours["same tokens"].split()[0]) >= 96
     assert 0 < ours["mean log-probability gap"] < 0.2
