@@ -86,7 +86,8 @@ class _Hooks(contextlib.ExitStack):
         _ours("experts", "Method")
         self._plug(_ours("experts", "Experts"))
         # vLLM pads a rank's share of an expert to 256 columns for its own kernels: TP16 has 192.
-        text = self._config.model_config.hf_config
+        # Within K3, `hf_config` is a copy of this config, which the layers never see.
+        text = self._config.model_config.hf_text_config
         width = "min_moe_intermediate_per_partition"
         self.enter_context(mock.patch.object(text, width, support.MXFP4_GROUP, create=True))
 

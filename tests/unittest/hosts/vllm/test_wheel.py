@@ -161,6 +161,17 @@ def test_our_commit_takes_the_arguments_of_the_one_that_it_replaces():
     assert used == {"commit"}
 
 
+def test_the_experts_least_width_is_set_where_vllm_reads_it():
+    """Only a run on 16 ranks would show otherwise, by a third more memory."""
+    hook = methods([CLASSES["_Hooks"]])["_experts"]
+    model = methods(lineage(f"{K3}.model", "KimiLinearModel")[:1])["__init__"]
+    ours = attributes_of({"self._config.model_config"}, [hook])
+    assert ours == attributes_of({"vllm_config.model_config"}, [model]) == {"hf_text_config"}
+    name = "'min_moe_intermediate_per_partition'"
+    assert name in ast.unparse(hook)
+    assert f"getattr(config, {name}" in ast.unparse(resolve(f"{K3}.model", "KimiMoE")[1])
+
+
 def test_the_fp8_shim_calls_what_vllm_offers():
     offered = methods(lineage(MLA_COMMON, "MLACommonImpl"))
     assert parameters(offered["_concat_k_nope_k_pe"])[1:] == ["k_nope", "k_pe"]
