@@ -95,6 +95,19 @@ def test_prefix_hits_and_preemption_agree_with_stock_vllm(golden, tmp_path):
         assert_ours_served(run, golden, arguments)
 
 
+def test_the_shapes_of_one_rank_in_16_run_on_our_kernels(shared_dir, tmp_path):
+    """No golden has 6 heads and experts of 192. Warm-up holds attention to its references."""
+    golden = shared_dir / "golden" / "kimi-k3-tiny"
+    kda = json.loads((golden / "config.json").read_text())["text_config"]["linear_attn_config"]
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 6, "moe_intermediate_size": 192}
+    folder = copy_golden(golden, tmp_path, linear_attn_config=kda | {"num_heads": 6}, **sizes)
+    arguments = FP8 | {"load_format": "dummy"}
+    prompts = [prompt for prompt, _, _ in golden_cases(golden)]
+    run = in_new_process(vllm_runs.run_goldens, folder, arguments, prompts, plugin=True)
+    assert all(answer.logits.isfinite().all() for answer in run["staggered"])
+    assert_ours_served(run, golden, arguments)
+
+
 def test_deepseek_takes_the_backend_by_name_and_is_otherwise_left_alone(tmp_path):
     from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
