@@ -15,17 +15,20 @@ def test_answers_are_compared_up_to_their_first_different_token():
     assert list(agreement.compare(expected, got).values()) == ["1 of 2", "4 of 6", 0.25, 0.75]
 
 
-def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run(monkeypatch):
+def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run_or_were_built_late(monkeypatch):
     def fake_engine(work, engine, *arguments, plugin):
         timings = {Step(1, 0, 512): Timing(50.0 if plugin else 100.0, 200.0, 1.0, {})}
-        return suite.Run(timings | {Step(128, 4096): "too many"}, {}, {})
+        return suite.Run(timings | {Step(128, 4096): "too many"}, {}, {}, ["sum"] * plugin)
 
     monkeypatch.setattr(suite, "in_new_process", fake_engine)
     [benchmark] = [each for each in suite.benchmarks() if each.name == "k3-ep8"]
     table = benchmark.measure(Options("cpu"))
     assert [row.get("vLLM's busy / this") for row in table.rows] == [None, 2.0]
     assert table.notes == [f"decode 128 x 4,096, {name}: too many" for name in ("vLLM", "ours")]
-    assert table.failures == ["ours: none of our kernels ran; vLLM's log says why"]
+    assert table.failures == [
+        "ours: none of our kernels ran; vLLM's log says why",
+        "ours: built after warm-up: sum",
+    ]
 
 
 def test_prompts_need_a_checkpoint_and_a_checkpoint_its_config(monkeypatch, tmp_path):

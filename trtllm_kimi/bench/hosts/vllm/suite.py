@@ -65,6 +65,7 @@ class Run(NamedTuple):
     timings: dict[Step, Timing | str]
     calls: dict[str, dict[str, int]]
     answers: dict[str, list[agreement.Answer]]
+    built_late: Sequence[str] = ()  # Our kernels that the warm-up missed.
 
 
 _STOCK, _OURS = Engine("vLLM", False, {}), Engine("ours", True, {})
@@ -189,6 +190,7 @@ def _run(
     from trtllm_kimi.hosts.vllm.harness import start
 
     llm, answers = start(command_line, **arguments | engine.arguments), {}
+    warm = llm.collective_rpc("kernel_use")[0]
     if arguments.get("load_format") == "dummy":
         llm.collective_rpc("spread_routes")
     if prompts:
@@ -202,7 +204,8 @@ def _run(
             timings[step] = timer.time(step)
         except DoesNotFitError as error:
             timings[step] = str(error)
-    return Run(timings, llm.collective_rpc("kernel_use")[0]["calls"], answers)
+    used = llm.collective_rpc("kernel_use")[0]
+    return Run(timings, used["calls"], answers, sorted({*used["builds"]} - {*warm["builds"]}))
 
 
 def _step_table(name: str, title: str, engines: Sequence[Engine], runs: dict[str, Run]) -> Table:
@@ -223,4 +226,6 @@ def _step_table(name: str, title: str, engines: Sequence[Engine], runs: dict[str
             table.details.append({"step": str(step), "engine": engine, "kernels": timing.kernels})
     idle = [e.name for e in engines if e.plugin and e.name in runs and not runs[e.name].calls]
     table.failures = [f"{each}: none of our kernels ran; vLLM's log says why" for each in idle]
+    for engine, run in runs.items():
+        table.failures += [f"{engine}: built after warm-up: {each}" for each in run.built_late]
     return table
