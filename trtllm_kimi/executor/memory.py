@@ -49,7 +49,7 @@ def size_caches(args: LlmArgs, meta_model: KimiForCausalLM) -> CacheSizes:
     needs = {
         "weights": sum(tensor.nbytes for tensor in tensors),
         "recurrent states": (slots + 1) * slot_bytes,  # One more for padding rows.
-        "a step's activations": args.max_num_tokens * _widest_row(config) * _ACTIVATION_BYTES,
+        "a step's activations": args.max_num_tokens * _token_bytes(config, args.torch_dtype),
         "logits and sampling": _logit_bytes(args, config.vocab_size),
         "page table": full_batch * torch.int32.itemsize,
     }
@@ -120,6 +120,16 @@ def _count_snapshots(args: LlmArgs, slot_bytes: int) -> int:
     return budget // slot_bytes
 
 
+def _token_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
+    """Estimate a step's temporaries for each of its tokens."""
+    top_k, hidden = config.num_experts_per_token, config.expert_hidden_size
+    if not config.has_mxfp4_experts:
+        return max(_widest_row(config), top_k * hidden) * _ACTIVATION_BYTES
+    # `routed_experts` keeps one copy of each pair's activation and output.
+    pairs = top_k * (config.moe_intermediate_size + hidden) * dtype.itemsize
+    return _widest_row(config) * _ACTIVATION_BYTES + pairs
+
+
 def _widest_row(config: ModelConfig) -> int:
     kda = config.linear_attn_config
     block_size = config.attn_res_block_size
@@ -131,7 +141,6 @@ def _widest_row(config: ModelConfig) -> int:
         config.latent_row_width,
         config.intermediate_size,
         config.num_shared_experts * config.moe_intermediate_size,
-        config.num_experts_per_token * config.expert_hidden_size,
     )
 
 

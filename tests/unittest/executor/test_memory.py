@@ -1,5 +1,6 @@
 """Warm-up's reach, the bounds on a step's memory, and refusals before anything is allocated."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from tests.cross_compile import compile_in_subprocess
 from tests.serving import DEVICES, ROW_LIMITS, make_llm, output_ids, random_prompt, with_logits
+from trtllm_kimi import LLM
 from trtllm_kimi.executor import memory, sampler
 from trtllm_kimi.executor.cross_check import row_errors
 
@@ -57,3 +59,15 @@ def test_the_cpus_memory_is_what_the_process_may_take(
         monkeypatch.setattr(memory, name, tmp_path / name)
     with pytest.raises(ValueError, match=r"logits and sampling .* but cpu has 0\.01 GB available"):
         make_llm(model_dir)
+
+
+def test_mxfp4_experts_are_charged_for_one_copy_of_their_pairs(model_copy, monkeypatch):
+    """8,192 tokens' 16 pairs of 384 + 3,584 values are 1.04 GB in bf16; the rest is 0.15 GB."""
+    config = json.loads((model_copy / "config.json").read_text())
+    sizes = {"moe_intermediate_size": 384, "routed_expert_hidden_size": 3584}
+    config["text_config"] |= {"num_experts": 16, "num_experts_per_token": 16, **sizes}
+    (model_copy / "config.json").write_text(json.dumps(config))
+    (model_copy / "model.safetensors").unlink()
+    monkeypatch.setattr(memory, "_available_bytes", lambda device: 0)
+    with pytest.raises(ValueError, match=r"a step's activations 1\.19 GB"):
+        LLM(model_copy, device="cpu", dtype="bfloat16", max_num_tokens=8192)
