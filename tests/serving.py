@@ -37,7 +37,7 @@ def output_ids(results):
 def assert_matches_solo_runs(llm, results):
     for index, result in enumerate(results):
         worst = solo_errors(llm, result).max().item()
-        assert worst < ROW_LIMITS[llm.args.device.type], f"request {index}"
+        assert worst < ROW_LIMITS[llm.args.device.type], f"request {index} is off by {worst:.3g}"
 
 
 def assert_nothing_leaked(engine):

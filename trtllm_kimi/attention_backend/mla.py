@@ -196,7 +196,7 @@ class MLA(nn.Module):
             args.quant_q_buffer = quantized
             args.mla_bmm1_scale, args.mla_bmm2_scale = self._scales_on(q.device).split([2, 1])
         self._run_fmha(q.flatten(1), metadata, args)
-        mixed_rows = args.output.unflatten(1, (self.num_heads, -1))
+        mixed_rows = args.output.view(len(q), self.num_heads, self.config.kv_lora_rank)
         to_values = self.kv_b_proj[:, self.config.qk_nope_head_dim :].mT
         _multiply_by_head(mixed_rows, to_values, out.unflatten(1, (self.num_heads, -1)))
 

@@ -80,3 +80,11 @@ def test_one_case_from_check_to_json(tmp_path):
     [row] = table["rows"]
     assert set(row) == {"case", "floor", "triton"}
     assert isinstance(row["triton"], float)
+
+
+@pytest.mark.hopper
+def test_a_whole_decode_step_beside_whichever_peers_are_installed(tmp_path):
+    assert bench("whole-step/decode", "--cases", "H12 1x", "--output", tmp_path) == 0
+    [table] = json.loads((tmp_path / "results.json").read_text())["tables"]
+    assert table["rows"][0]["path"] == "ours"
+    assert all(row["GEMMs"] > 0 and row["rest"] > 0 for row in table["rows"])
