@@ -13,15 +13,6 @@ class Tile(NamedTuple):
     warps: int
 
 
-class Block(NamedTuple):
-    """The Hopper blocks that an SM holds, and in verify the quads of a row that a load takes."""
-
-    blocks: int
-    slab_quads: int = 0
-    prefetch: int = 0
-    policy: int = 0
-
-
 DECODE_TILE = Table(
     Rule(
         Tile(8, 1, 1),
@@ -40,12 +31,13 @@ VERIFY_TILE = Table(
     )
 )
 COMMIT_TILE = Table(Rule(Tile(32, 1, 4), "small programs hide the latency of the records"))
-HOPPER_BLOCK = Table(
-    Rule(Block(6), "decode wants many blocks in flight", lambda f: not f.capacity),
-    Rule(Block(2, 4), "so many raw tokens need the registers", lambda f: f.capacity > 8),
-    Rule(Block(3, 4), "likewise", lambda f: f.capacity > 4),
-    Rule(Block(3, 8, 0, 1), "likewise", lambda f: not f.replay),
-    Rule(Block(4, 4), "verify is bound by shared memory, whose reads a thread's rows share"),
+# The Hopper blocks that an SM holds.
+HOPPER_BLOCKS = Table(
+    Rule(6, "decode wants many blocks in flight", lambda f: not f.capacity),
+    Rule(2, "so many raw tokens need the registers", lambda f: f.capacity > 8),
+    Rule(3, "likewise", lambda f: f.capacity > 4),
+    Rule(3, "whole rows in flight gain more than a fourth block", lambda f: not f.replay),
+    Rule(4, "verify is bound by shared memory, whose reads a thread's rows share"),
 )
 HOPPER_COMMIT_BLOCKS = Table(Rule(6, "as in decode"))
 # The blocks that share a head in the Hopper kernel. Each repeats the preamble.

@@ -17,7 +17,7 @@ from trtllm_kimi.ops.delta_rule.step.hopper.pools import (
     pool_refusal,
     record_fields,
 )
-from trtllm_kimi.ops.delta_rule.step.tuning import HOPPER_BLOCK, HOPPER_PARTS, Block
+from trtllm_kimi.ops.delta_rule.step.tuning import HOPPER_BLOCKS, HOPPER_PARTS
 from trtllm_kimi.ops.runtime.cuda import (
     BOOL,
     F32,
@@ -68,7 +68,7 @@ class Variant(NamedTuple):
     replay: bool
     bf16_pool: bool
     types: tuple[tuple[str, int], ...]
-    block: Block
+    blocks: int
     group: int
 
     @property
@@ -109,10 +109,7 @@ def kernels(variant: Variant) -> Kernels:
         "REPLAY": variant.replay,
         "BF16_POOL": variant.bf16_pool,
         "SHARED_BYTES": shared_bytes,
-        "BLOCKS": variant.block.blocks,
-        "SLAB_QUADS": variant.block.slab_quads,
-        "PREFETCH_ROWS": variant.block.prefetch,
-        "READ_POLICY": variant.block.policy,
+        "BLOCKS": variant.blocks,
         **dict(variant.types),
     }
     steps = tuple(
@@ -150,7 +147,7 @@ def launches(call: StepCall, drafts: Drafts | None = None) -> list[Launch]:
         verify=drafts is not None,
         bf16_pool=variant.bf16_pool,
         heads=batch * call.out.shape[1],
-        blocks=variant.block.blocks,
+        blocks=variant.blocks,
         multiprocessors=multiprocessor_count(device),
     )
     parts_log2 = min(parts.bit_length(), len(steps)) - 1
@@ -186,7 +183,7 @@ def variant_of(call: StepCall, drafts: Drafts | None = None) -> Variant:
         replay,
         call.state_pool.dtype == torch.bfloat16,
         tuple(zip(typed, codes, strict=True)),
-        HOPPER_BLOCK.choose(capacity=capacity, replay=replay),
+        HOPPER_BLOCKS.choose(capacity=capacity, replay=replay),
         call.out.shape[1] // inputs.q.shape[1],
     )
 

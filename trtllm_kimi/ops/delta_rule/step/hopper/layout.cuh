@@ -4,7 +4,7 @@
 //   CAPACITY     the tokens that a request's records hold; 0 in decode, which has no records
 //   REPLAY       verify first commits the accepted records; otherwise it leaves the pools alone
 //   *_TYPE       the types of gates and parameters, as codes of `Float`
-//   BLOCKS, SLAB_QUADS   the tuning, explained in tuning.py
+//   BLOCKS       the blocks that share an SM
 #pragma once
 
 #include <state.cuh>

@@ -12,6 +12,8 @@
 
 constexpr int GROUPS = (CAPACITY + 3) / 4;  // of four tokens, whose keys and queries fill an mma
 constexpr int WARP_ROWS = 16, PASS_ROWS = WARPS * WARP_ROWS;
+// Of each of a thread's rows, in one round of loads: all, where the registers allow.
+constexpr int SLAB_QUADS = !REPLAY && CAPACITY <= 4 ? 8 : 4;
 constexpr int SLABS = ROW_QUADS / 4 / SLAB_QUADS;
 
 struct alignas(16) Draft {
@@ -252,19 +254,13 @@ KERNEL(SIZE, BLOCKS) kda_verify(PARAMS(Step) p) {
   if (at.count + at.accepted == 0) return;
 
   // The vote shows ptxas that the policy is uniform, which saves it a register.
-  const CachePolicy policy = __any_sync(ALL_LANES, at.accepted) ? EVICT_LAST : READ_POLICY ? EVICT_FIRST : EVICT_NORMAL;
+  const CachePolicy policy = __any_sync(ALL_LANES, at.accepted) ? EVICT_LAST : EVICT_NORMAL;
   const int row_in_pass = threadIdx.x / 32 * WARP_ROWS + lane_row();
   StateQuad* home = at.state(p) + row_in_pass * ROW_QUADS;
   preamble.load_windows(p, at);
   Slab upcoming(home, 0, policy);
-  const auto prefetch = [&] {
-    if (at.rows > PASS_ROWS && warp_index() == 1 && elect_one())
-      bulk_prefetch(at.state(p) + PASS_ROWS * ROW_QUADS, PASS_ROWS * ROW_QUADS * sizeof(StateQuad), policy);
-  };
-  if (PREFETCH_ROWS == 1) prefetch();
   if (threadIdx.x == 0) start_transfers(p, at, shared);
   publish(p, at, preamble, shared);
-  if (PREFETCH_ROWS == 2) prefetch();
   __syncthreads();
   if (at.accepted) shared.records_landed.wait(0);
   // Past this barrier every block has read the old windows and records, and can receive outputs.
