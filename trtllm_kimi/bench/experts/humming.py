@@ -1,9 +1,9 @@
 """Humming, in the layer that vLLM builds for K3 and through the call that vLLM makes."""
 
+import atexit
 import functools
 import math
 import os
-import tempfile
 from typing import Any
 from unittest import mock
 
@@ -73,7 +73,9 @@ def _start_one_rank(device: torch.device) -> None:
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.v1.worker.workspace import init_workspace_manager
 
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        init_distributed_environment(1, 0, f"file://{folder}/rendezvous", device.index or 0)
-        initialize_model_parallel()
+    distributed = torch.distributed
+    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
+    atexit.register(distributed.destroy_process_group)
+    init_distributed_environment(1, 0, local_rank=device.index or 0)
+    initialize_model_parallel()
     init_workspace_manager(device)
