@@ -34,6 +34,21 @@ def assert_close(logits, expected, arguments):
     assert difference.norm() / expected.norm() <= case_limit
 
 
+def assert_goldens_are_served(golden, folder, arguments, change=None, variables=()):
+    cases = golden_cases(golden)
+    run = in_new_process(
+        vllm_runs.run_goldens,
+        *(copy_golden(golden, folder), arguments, [prompt for prompt, _, _ in cases], change),
+        plugin=True,
+        variables=dict(variables),
+    )
+    for answers in (run["together"], run["staggered"]):
+        for answer, (_, tokens, logits) in zip(answers, cases, strict=True):
+            assert answer.tokens == tokens
+            assert_close(answer.logits, logits, arguments)
+    return run
+
+
 def assert_ours_served(run, golden, arguments):
     """A graph's replay is no call, so decode is seen in the steps that also have a prefill."""
     ops = {"kda_prefill", "mla_decode"}
@@ -56,17 +71,7 @@ def assert_ours_served(run, golden, arguments):
     ],
 )
 def test_goldens(golden, tmp_path, arguments, variables, change):
-    cases = golden_cases(golden)
-    run = in_new_process(
-        vllm_runs.run_goldens,
-        *(copy_golden(golden, tmp_path), arguments, [prompt for prompt, _, _ in cases], change),
-        plugin=True,
-        variables=variables,
-    )
-    for answers in (run["together"], run["staggered"]):
-        for answer, (_, tokens, logits) in zip(answers, cases, strict=True):
-            assert answer.tokens == tokens
-            assert_close(answer.logits, logits, arguments)
+    run = assert_goldens_are_served(golden, tmp_path, arguments, change, variables)
     assert_ours_served(run, golden, arguments)
     assert (run["drafts"] > 0) == ("speculative_config" in arguments)
 
