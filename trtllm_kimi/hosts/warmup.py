@@ -114,7 +114,7 @@ def warm_mla(
         ids = torch.arange(batch * pages, dtype=torch.int32, device=q.device).flip(0)
         table = ids.view(batch, 1, pages).repeat(1, 2, 1)[:, 0]  # Hosts' rows are not dense.
         lengths = table.new_tensor([tokens - 7 * row % 100 for row in range(batch)])
-        scale = torch.full((1,), 0.07, device=q.device)
+        scale = torch.full((1,), 0.07, dtype=torch.float32, device=q.device)
         options: dict[str, Any] = {"bmm1_scale": 0.07}
         if q.dtype == FP8:
             options = {"bmm1_scale": scale, "bmm2_scale": scale}
@@ -156,7 +156,9 @@ def warm_experts(
         if expert_map is not None:
             held = (expert_map >= 0).nonzero()[:, 0]
         # Few experts, from first to last, because the reference expands each one that is chosen.
-        spread = torch.linspace(0, len(held) - 1, min(len(held), top_k + 3)).long()
+        # In integers: a host loads with a default dtype of bf16, in which 895 is 896.
+        count = min(len(held), top_k + 3)
+        spread = torch.arange(count) * (len(held) - 1) // max(count - 1, 1)
         choices = F.pad(held[spread], (0, max(1, top_k - len(spread))), value=-1)
         order = random.rows(x.new_empty(1, len(choices)), tokens).topk(top_k).indices
         ids, weights = choices[order].to(expert_ids.dtype), random.rows(expert_weights, tokens)
