@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -79,7 +78,7 @@ class Timer:
             return time.perf_counter() - start
 
         prefill()
-        return self._measure(prefill, 3 if step.new > 1024 else 9, 1)
+        return self._measure(prefill, 5 if step.new > 1024 else 21, 1)
 
     def _time_decode(self, step: Step) -> Timing:
         ids = [
@@ -98,7 +97,7 @@ class Timer:
         try:
             self._fill(ids)
             decode()
-            return self._measure(decode, 7, steps)
+            return self._measure(decode, 15, steps)
         finally:
             self._engine.abort_request(ids)
             while self._engine.has_unfinished_requests():
@@ -106,9 +105,10 @@ class Timer:
 
     def _measure(self, run: Callable[[], float], repeats: int, steps: int) -> Timing:
         """Take the wall time first, since a trace slows the host."""
-        wall = 1e6 * statistics.median(run() for _ in range(repeats)) / steps
+        # The lower quartile: whatever else the host does only adds, and for many runs on end.
+        wall = 1e6 * sorted(run() for _ in range(repeats))[repeats // 4] / steps
         self._llm.collective_rpc("start_trace")
-        traced = (repeats + 1) // 2
+        traced = 4
         for _ in range(traced):
             run()
         spans = self._llm.collective_rpc("stop_trace")[0]
