@@ -101,7 +101,7 @@ def test_prefix_hits_and_preemption_agree_with_stock_vllm(golden, tmp_path):
 
 
 def test_the_shapes_of_one_rank_in_16_run_on_our_kernels(shared_dir, tmp_path):
-    """No golden has 6 heads or 896 experts of 192. Warm-up holds attention to its references."""
+    """No golden has 6 heads or 896 experts of 192. Warm-up holds them to the references."""
     golden = shared_dir / "golden" / "kimi-k3-tiny"
     kda = json.loads((golden / "config.json").read_text())["text_config"]["linear_attn_config"]
     sizes = {"num_attention_heads": 6, "num_key_value_heads": 6, "moe_intermediate_size": 192}
