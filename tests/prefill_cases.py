@@ -116,7 +116,7 @@ def with_snapshots(case, positions, slots):
 
 def cut_every(tokens):
     """Have the Hopper tier cut rows into pieces, whatever its cost model says."""
-    return CUT.override(Cut(tokens, 4))
+    return CUT.override(Cut(tokens, 2))
 
 
 def one_row(case, row, start, stop):

@@ -17,7 +17,7 @@ from tests.prefill_cases import (
 )
 from trtllm_kimi.ops.delta_rule.prefill import KdaPrefillPlan
 from trtllm_kimi.ops.delta_rule.prefill.hopper import launch
-from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import choose_cut
+from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, choose_cut
 from trtllm_kimi.ops.runtime.cuda.compiler import compile_cubin
 
 H100_SMS = 132
@@ -26,8 +26,8 @@ H100_SMS = 132
 @pytest.mark.parametrize("lower_bound", [-5.0, None])
 @pytest.mark.parametrize(
     "lengths",
-    [[128], [160], [430], [5, 200, 0, 131, 70]],
-    ids=["one map", "a pair of maps", "empty last pieces", "two cut rows among whole ones"],
+    [[64], [160], [430], [5, 200, 0, 131, 70, 40]],
+    ids=["one map", "four maps", "uneven pieces", "cut rows among whole ones"],
 )
 def test_cut_rows_with_snapshots(hopper, lengths, lower_bound):
     rows = len(lengths)
@@ -41,7 +41,7 @@ def test_cut_rows_with_snapshots(hopper, lengths, lower_bound):
 @pytest.mark.parametrize("lower_bound", [-5.0, None])
 def test_whole_row_goes_round_the_ring_twice(hopper, lower_bound):
     case = with_snapshots(make_case(hopper, [405], gates="slow"), [[203]], [[1]])
-    with cut_every(200):
+    with cut_every(300):
         check(case | {"lower_bound": lower_bound})
 
 
@@ -97,9 +97,14 @@ def test_more_snapshots_than_a_warp_has_lanes(hopper):
         check(with_snapshots(case, positions, slots))
 
 
-def test_a_lone_long_prompt_fills_the_gpu_in_each_pass():
+def test_a_lone_long_prompt_fills_the_gpu():
     cut = choose_cut(8192, 1, 12, H100_SMS)
-    assert (cut.places(8192, 1) - 1) * 12 == H100_SMS
+    assert (2 * cut.places(8192, 1) - 1) * 12 == H100_SMS
+
+
+def test_sparse_tables_of_snapshots_take_no_great_scratch():
+    facts = {"tokens": 8192, "rows": 8, "heads": 12, "blocks": H100_SMS}
+    assert CUT.choose(**facts, snapshots=8 * 16) and not CUT.choose(**facts, snapshots=8 * 1024)
 
 
 def test_cuts_only_where_blocks_would_idle():
@@ -109,12 +114,12 @@ def test_cuts_only_where_blocks_would_idle():
     assert 1024 < cut.piece_tokens * cut.least_pieces < 4096
 
 
-def test_places_never_outnumber_the_scans_lanes():
+def test_places_stay_few():
     draw = random.Random(0)
     for _ in range(2000):
         tokens, rows = int(2 ** draw.uniform(0, 20)), draw.randint(1, 9)
         cut = choose_cut(tokens, rows, draw.choice([1, 2, 6, 12, 48]), H100_SMS)
-        assert cut is None or 4 <= cut.places(tokens, rows) <= 32
+        assert cut is None or 2 <= cut.places(tokens, rows) <= 32
 
 
 @pytest.mark.parametrize(

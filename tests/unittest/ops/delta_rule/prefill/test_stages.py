@@ -10,6 +10,7 @@ from tests.numerics import relative_error, same_bits
 from tests.prefill_cases import (
     PER_TOKEN,
     assert_matches,
+    check_nan_stays_in_row_one,
     cut_every,
     exact,
     indices,
@@ -84,9 +85,24 @@ def test_windows_follow_the_states(tuned_backend, bound):
 
 def test_long_rows_whole_and_cut(hopper):
     case = with_stages(make_case(hopper, [100, 370], gates="slow", spare_slots=2))
-    for piece in (32, 200):
+    for piece in (32, 150, 200):
         with cut_every(piece):
             check(with_snapshots(case, [[99], [65]], [[2], [3]]))
+
+
+def test_cut_rows_may_overwrite_their_output_gates(hopper):
+    case = with_stages(make_case(hopper, [21, 150]))
+    pools = {name: case[name].clone() for name in ("state_pool", "conv_pool")}
+    gate = case["output_gate"].clone()
+    with cut_every(64):
+        kda_prefill(**case | pools | {"output_gate": gate, "out": gate})
+        assert same_bits(gate, run(case)[0])
+
+
+def test_nan_stays_in_its_own_cut_row(hopper):
+    case = with_stages(make_case(hopper, [70, 75, 67]))
+    with cut_every(32):
+        check_nan_stays_in_row_one(case, lambda x: run(x | {"conv_pool": x["conv_pool"].clone()}))
 
 
 @pytest.mark.gpu

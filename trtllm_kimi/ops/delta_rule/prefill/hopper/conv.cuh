@@ -36,34 +36,31 @@ DEVICE void load_window(const Params& p, Shared& shared) {
 
 // Starts to fetch the tokens before a chunk. Those before the row's first come from its window.
 DEVICE void request_history(const Params& p, Shared& shared, const Task& task, Side& side,
-                            Cursor at) {
-  const int lane = lane_index(), first = at.position - HISTORY;
-  const auto request = [&](int i) {
+                            Cursor at, Mbarrier& landed) {
+  constexpr u32 BYTES = sizeof side.history[0][0];
+  const int first = at.position - HISTORY, from_window = max(-first, 0);
+  if (elect_one()) {
+    landed.arrive_expecting(3 * (HISTORY - from_window) * BYTES);
 #pragma unroll
     for (int input = 0; input < 3; ++input) {
-      const int channel = first_channel(p, task.head, tile_of(input)) + 4 * lane;
-      const u16* from = p.raw[input].at(task.origin + first, channel) + i * p.raw[input].pitch;
-      cp_async<8>(shared_address(&side.history[input][i][lane]), from);
-    }
-  };
-  if (first >= 0) {
+      const u16* from =
+          p.raw[input].at(task.origin + at.position, first_channel(p, task.head, tile_of(input)));
 #pragma unroll
-    for (int i = 0; i < HISTORY; ++i) request(i);
-  } else {
-    shared.window_landed.wait(0);
-#pragma unroll 1
-    for (int i = 0; i < HISTORY; ++i) {
-      if (first + i >= 0) {
-        request(i);
-        continue;
+      for (int i = HISTORY - 1; i >= 0; --i) {
+        from -= p.raw[input].pitch;
+        if (i < from_window) continue;
+        bulk_load(shared_address(side.history[input][i]), from, BYTES, landed);
       }
-#pragma unroll
-      for (int input = 0; input < 3; ++input)
-        side.history[input][i][lane] =
-            reinterpret_cast<const uint2*>(shared.window[input][at.position + i])[lane];
     }
   }
-  cp_async_commit();
+  if (from_window > 0) shared.window_landed.wait(0);
+#pragma unroll 1
+  for (int i = 0; i < from_window; ++i) {
+#pragma unroll
+    for (int input = 0; input < 3; ++input)
+      side.history[input][i][lane_index()] =
+          reinterpret_cast<const uint2*>(shared.window[input][at.position + i])[lane_index()];
+  }
 }
 
 DEVICE void convolve_tile(const Shared& shared, const Side& side, u32 tiles, int input) {
@@ -93,14 +90,16 @@ DEVICE void convolve_tile(const Shared& shared, const Side& side, u32 tiles, int
   }
 }
 
-// k and q have landed. v was requested later, and is waited for here.
+// k, q and the history have landed. v was requested later, and is waited for here.
 DEVICE void convolve(const Shared& shared, const Task& task, const Side& side, u32 tiles,
                      Mbarrier& values_landed, u32 parity) {
-  cp_async_wait<0>();
 #pragma unroll 1
   for (int input = 0; input < 3; ++input) {
-    if (tile_of(input) == VALUES) values_landed.wait(parity);
-    if (!is_zero(task, tile_of(input))) convolve_tile(shared, side, tiles, input);
+    if (tile_of(input) == VALUES) {
+      values_landed.wait(parity);
+      if (task.job == MAP) break;
+    }
+    convolve_tile(shared, side, tiles, input);
   }
   __syncwarp();
 }

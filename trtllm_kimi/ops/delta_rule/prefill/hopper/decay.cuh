@@ -12,7 +12,7 @@ using Stacked = u32[4];
 // Under a repeated key, rounding to nearest would err alike in every chunk, and the errors of the
 // keys that write the state would add up there. So each chunk rounds those at a threshold of its
 // own, which the golden ratio spreads evenly: this is added to the 16 bits that are then cut off.
-DEVICE u32 dither_of(u32 chunk) { return (0x80000000 + chunk * 0x9e3779b9) >> 16; }
+DEVICE u32 dither_of(u32 chunk) { return opaque((0x80000000 + chunk * 0x9e3779b9) >> 16); }
 
 // 8x8 blocks of the pair products: [0] and [1] of the keys', [2] and [3] of the queries'. Only
 // entries with i >= j mean anything; the others may be infinite.
@@ -155,7 +155,10 @@ using Products = HalvedProducts;
 using Products = SplitProducts;
 #endif
 
-constexpr int UNROLL = ANY_DECAY ? 2 : 8;
+// The steps in a round of the loop. Beside a convolution or a norm, or with any decay, all eight
+// would overflow the instruction cache, which costs up to 15%.
+constexpr int UNROLL = ANY_DECAY ? 1 : CONV || NORM ? 2 : 8;
+constexpr int ROUNDS = 8 / UNROLL;
 
 // Rewrites KEYS, QUERIES and GATES, and fills in `factors.decay`.
 DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 tiles,
@@ -183,28 +186,36 @@ DEVICE Pairs apply_decays(const Shared& shared, const GateFunction& gate, u32 ti
 
   Products products(shared);
   float totals[2][4] = {};  // [s][2 * half of the chunk + e]: channel 64s + 16c + 8e + g
-#pragma unroll UNROLL
-  for (int step = 0; step < 8; ++step) {
-    const Loaded now = next;
-    if (UNROLL < 8 || step < 7) next = load((step + 1) % 8);
-    const Stacked(&x)[2] = now.raw;
-    u32 decays[4], writers[4];
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; ++round) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
-    const auto column = [&](int octet) { return g == step % 4 * 2 + octet ? SUM_ALL : 0; };
-    if (UNROLL < 8 && step == 4) {
+    for (int n = 0; n < UNROLL; ++n) {
+      const int step = round + n * ROUNDS;  // those 4 apart share their swizzle
+      const Loaded now = next;
+      if (n + 1 < UNROLL)
+        next = load(step + ROUNDS);
+      else if (ROUNDS > 1)
+        next = load((round + 1) % ROUNDS);
+      const Stacked(&x)[2] = now.raw;
+      u32 decays[4], writers[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) totals[0][i] = totals[1][i], totals[1][i] = 0;
-    }
-    mma<F16>(totals[UNROLL < 8 || step >= 4], decays, column(0), column(1));
+      for (int i = 0; i < 4; ++i) decays[i] = gate(now.gates[i], i / 2 ? now.bias.y : now.bias.x);
+      const auto column = [&](int octet) { return g == step % 4 * 2 + octet ? SUM_ALL : 0; };
+      if (UNROLL == 1 && step == 4) {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) mma<BF16>(products.pairs.query_squares[h], x[h], x[h][1], x[h][3]);
+        for (int i = 0; i < 4; ++i) totals[0][i] = totals[1][i], totals[1][i] = 0;
+      }
+      mma<F16>(totals[UNROLL == 1 || n * ROUNDS >= 4], decays, column(0), column(1));
+#pragma unroll
+      for (int h = 0; h < 2; ++h)
+        mma<BF16>(products.pairs.query_squares[h], x[h], x[h][1], x[h][3]);
 
-    Stacked readers[2];
-    products.add(x, decays, readers, writers, dither);
-    stmatrix(at_step(stacked_at, step), readers[0]);
-    stmatrix(at_step(stacked_at, step) + 8 * 128, readers[1]);
-    stmatrix(at_step(writers_at, step), writers);
+      Stacked readers[2];
+      products.add(x, decays, readers, writers, dither);
+      stmatrix(at_step(stacked_at, step), readers[0]);
+      stmatrix(at_step(stacked_at, step) + 8 * 128, readers[1]);
+      stmatrix(at_step(writers_at, step), writers);
+    }
   }
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

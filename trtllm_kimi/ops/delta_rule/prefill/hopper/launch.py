@@ -10,7 +10,7 @@ from trtllm_kimi.ops.delta_rule.inputs import KdaInputs
 from trtllm_kimi.ops.delta_rule.prefill.call import PrefillCall
 from trtllm_kimi.ops.delta_rule.prefill.hopper import params, staging
 from trtllm_kimi.ops.delta_rule.prefill.hopper.params import HEAD_SIZE, Rows, typed
-from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, SCAN_BLOCKS, Cut
+from trtllm_kimi.ops.delta_rule.prefill.hopper.schedule import CUT, Cut
 from trtllm_kimi.ops.runtime.cuda import SM90, Kernel, Launch, Scratch, Source, tensor_map
 from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
@@ -19,10 +19,13 @@ from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 _SPLIT_BOUND = -5.0
 _SHARED_BYTES = 227 * 1024
 _REAL_DTYPES = (torch.bfloat16, torch.float32)
-# `Norm` in stage.cuh.
+# `Norm` in norm.cuh.
 _NORMS = (None, "sigmoid", "silu")
 _SOURCE = Source(
     Path(__file__).with_name("prefill.cu"), SM90, {"kda_prefill_chunks": params.PARAMS}
+)
+_FINISH_SOURCE = Source(
+    Path(__file__).with_name("finish.cu"), SM90, {"kda_prefill_finish": params.PARAMS}
 )
 
 
@@ -57,6 +60,13 @@ def chunks_kernel(
     )
 
 
+@functools.cache
+def finish_kernel(norm: str | None) -> Kernel:
+    """Return the second launch for cut sequences."""
+    defines = {"NORM": _NORMS.index(norm), "SHARED_BYTES": _SHARED_BYTES}
+    return Kernel(_FINISH_SOURCE, "kda_prefill_finish", 256, _SHARED_BYTES, defines, overlap=True)
+
+
 def refusal(call: PrefillCall) -> str | None:
     """Say why the kernels cannot take this call, or return None. This builds them on first use."""
     x, pool, gate = call.inputs, call.state_pool, call.output_gate
@@ -78,7 +88,9 @@ def refusal(call: PrefillCall) -> str | None:
         return f"it needs a convolution of at most {params.HISTORY + 1} taps, got {taps}"
     if not staging.is_aligned(pool):
         return f"it needs the slots of the state pool on {staging.ALIGNMENT}-byte bounds"
-    return _kernel_for(call).refusal(pool.device) or staging.refusal(pool.device)
+    # All are loaded with a first call, so that a later one finds nothing left to build.
+    kernels = (_kernel_for(call), finish_kernel(_norm_of(call)), *staging.KERNELS)
+    return next(filter(None, (kernel.refusal(pool.device) for kernel in kernels)), None)
 
 
 def launches(call: PrefillCall) -> list[Launch]:
@@ -93,11 +105,15 @@ def launches(call: PrefillCall) -> list[Launch]:
     k, q, g, v, output_gate = staged = [staging.aligned(tensor) for tensor in read]
     out = staging.aligned(call.out)
     sort, snapshots = staging.snapshots(call)
+    slices = cut.slices(tokens, rows, heads, multiprocessor_count(device)) if cut else 0
+    pieces = (places + rows * snapshots["snapshots"]) * heads
+    partial_rows = 2 * heads * tokens
+    partials = Rows(Scratch(partial_rows * 2 * HEAD_SIZE) if cut else None, HEAD_SIZE, HEAD_SIZE)
     fields = dict(
         inputs=[_tensor_map(each, tokens) for each in (k, q, g, v)],
-        outputs=_tensor_map(out, tokens),
-        pieces=Scratch(places * heads * params.PIECE_BYTES) if places else None,
-        progress=Scratch(4 * (heads + places)) if places else None,
+        outputs=[_tensor_map(out, tokens), _tensor_map(partials, partial_rows)],
+        pieces=Scratch(pieces * params.PIECE_BYTES) if cut else None,
+        partials=partials.field(),
         g=typed(x.g) if per_head else dict(data=g.data, element_bytes=x.g.itemsize),
         pool=typed(pool),
         beta=typed(x.beta),
@@ -119,6 +135,7 @@ def launches(call: PrefillCall) -> list[Launch]:
         beta_pitch=x.beta.stride(0),
         **(cut or Cut(1, 1))._asdict(),
         places=places,
+        slices=slices,
         tokens=tokens,
         heads=heads,
         key_heads=key_heads,
@@ -132,16 +149,16 @@ def launches(call: PrefillCall) -> list[Launch]:
         group=heads // key_heads,
     )
 
-    def bind(kernel: Kernel, blocks: int, second_pass: bool = False) -> Launch:
-        return kernel.bind(device, (blocks, 1, 1), second_pass=second_pass, **fields)
+    def bind(kernel: Kernel, blocks: int) -> Launch:
+        return kernel.bind(device, (blocks, 1, 1), **fields)
 
     launches = sort + staging.copies(
         [*zip(map(Rows.of, read), staged, strict=True)], tokens, device
     )
     # find_task in task.cuh has the blocks' order.
-    launches.append(bind(_kernel_for(call), (max(places - 1, 0) + rows + 1) * heads))
+    launches.append(bind(_kernel_for(call), (max(2 * places - 1, 0) + rows + 1) * heads))
     if cut:
-        launches.append(bind(_kernel_for(call), (SCAN_BLOCKS + places - 1) * heads, True))
+        launches.append(bind(finish_kernel(_norm_of(call)), (places - 1) * (slices + 1) * heads))
     if rows and call.conv_pool is not None:
         launches.append(bind(staging.SAVE_WINDOWS, rows * (2 * key_heads + heads)))
     return launches + staging.copies([(out, Rows.of(call.out))], tokens, device)
@@ -151,12 +168,15 @@ def _cut_for(call: PrefillCall) -> Cut | None:
     tokens, heads, _ = call.out.shape
     rows = call.state_indices.shape[0]
     cut = CUT.choose(
-        tokens=tokens, rows=rows, heads=heads, blocks=multiprocessor_count(call.out.device)
+        tokens=tokens,
+        rows=rows,
+        heads=heads,
+        blocks=multiprocessor_count(call.out.device),
+        snapshots=0 if call.snapshot_positions is None else call.snapshot_positions.numel(),
     )
     # A plan only saves launches that would find no work, so results do not depend on it.
-    if cut and call.plan and max(call.plan.lengths) < cut.piece_tokens * cut.least_pieces:
-        return None
-    return cut
+    longest = max(call.plan.lengths, default=0) if call.plan else tokens
+    return cut if cut and longest >= cut.piece_tokens * cut.least_pieces else None
 
 
 def _has_gate_per_head(x: KdaInputs) -> bool:
@@ -171,8 +191,11 @@ def _kernel_for(call: PrefillCall) -> Kernel:
     else:
         gate = Gate.RAW_SOFTPLUS if bound is None else Gate.RAW_BOUNDED
     any_decay = per_head or bound is None or bound < _SPLIT_BOUND
-    norm = None if call.output_gate is None else call.gate_activation
-    return chunks_kernel(gate, any_decay, per_head, call.conv_weight is not None, norm)
+    return chunks_kernel(gate, any_decay, per_head, call.conv_weight is not None, _norm_of(call))
+
+
+def _norm_of(call: PrefillCall) -> str | None:
+    return None if call.output_gate is None else call.gate_activation
 
 
 def _tensor_map(rows: Rows, tokens: int) -> TensorMap | None:

@@ -56,20 +56,28 @@ struct Windows {
   }
 };
 
+enum Job {
+  IDLE,
+  ZERO_ROW,   // a padding row
+  ZERO_GAPS,  // the tokens outside [begin, end), which belong to no row
+  OUTPUTS,    // the recurrence proper
+  OFFSET,     // B in a piece's S' = S M + B: start from zero
+  MAP,        // its M: start from the identity, with all values zero
+};
+
 // What a piece of a cut sequence does to one head's state: S' = S map + state. Both matrices are
 // kept as the warps hold them (state.cuh), [16 rows][register][lane], so accesses are contiguous.
 struct Piece {
-  float4 state[8][16][32];    // the scan turns it into the true state at the piece's end
-  u32 map[8][32][32];         // bf16 pairs
-  float diagonal[HEAD_SIZE];  // the map's, unrounded: a slow decay would round to 1
+  float4 state[8][16][32];
+  u32 map[8][32][32];         // bf16 pairs, with zeros on the diagonal
+  float diagonal[HEAD_SIZE];  // unrounded: a slow decay would round to 1
 };
 
 struct Params {
-  TensorMap inputs[4], outputs;  // k, q, g, v and out as bf16 [T, heads * 128], in [16, 64] boxes
-  // Scratch for cut sequences, indexed by a piece's place (task.cuh).
-  Piece* pieces;    // [places, H]
-  int* progress;    // [H]: the scan's blocks that are done; then [places]: whether there is a map
-  int second_pass;  // the scan, and the pieces that start from its states
+  TensorMap inputs[4], outputs[2];  // k, q, g, v; out, partials: bf16, in [16, 64] boxes
+  // Scratch for cut sequences (task.cuh).
+  Piece* pieces;  // [places, H], then [N, S, H] from a piece's start to each snapshot in it
+  Rows partials;  // [H, 2, T, 128]: the outputs of OFFSET and MAP
   // Null where the caller gave no tensor.
   Reals g, pool, beta, a_log, dt_bias, conv_weight, norm_weight;
   Rows raw[3];  // k, q and v once more, for the convolution
@@ -79,14 +87,20 @@ struct Params {
   i64 g_pitch, pool_pitch, beta_pitch;
   int piece_tokens;  // a sequence has as many pieces as this fits into it...
   int least_pieces;  // ...unless those are fewer than this
-  int places;        // even, and at most 32; 0 if nothing is cut
+  int places;        // 0 if nothing is cut
+  int slices;        // the blocks of finish.cu that share a piece's outputs
   int tokens, heads, key_heads, rows, slots, snapshots;
   int normalize, beta_is_raw;
   float scale, lower_bound, norm_eps;
   int group;  // the heads that share one of q and k; 1 unless GATE_PER_HEAD
 
-  DEVICE Piece& piece(int place, int head) const { return pieces[place * heads + head]; }
-  DEVICE int& is_mapped(int place) const { return progress[heads + place]; }
+  DEVICE Piece& piece(i64 place, int head) const { return pieces[place * heads + head]; }
+  DEVICE Piece& snapshot_piece(int row, int entry, int head) const {
+    return piece(places + i64(row) * snapshots + entry, head);
+  }
+  DEVICE int partial_row(Job job, int head, int token) const {
+    return (2 * head + (job == MAP)) * tokens + token;
+  }
   DEVICE bool is_slot(i64 slot) const { return u64(slot) < u64(slots); }
   // The slot that a row resumes from, or -1.
   DEVICE i64 source_slot(int row) const {

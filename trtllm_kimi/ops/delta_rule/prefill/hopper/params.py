@@ -16,9 +16,9 @@ _ROWS = Struct({"data": POINTER, "pitch": I64})
 PARAMS = Struct(
     {
         "inputs": Array(TENSOR_MAP, 4),
-        "outputs": TENSOR_MAP,
-        "pieces progress": POINTER,
-        "second_pass": I32,
+        "outputs": Array(TENSOR_MAP, 2),
+        "pieces": POINTER,
+        "partials": _ROWS,
         "g pool beta a_log dt_bias conv_weight norm_weight": _TYPED,
         "raw": Array(_ROWS, 3),
         "output_gate out": _ROWS,
@@ -26,7 +26,8 @@ PARAMS = Struct(
         "state_indices cu_seqlens resumed source_indices": _TYPED,
         "snapshot_positions snapshot_indices": _TYPED,
         "g_pitch pool_pitch beta_pitch": I64,
-        "piece_tokens least_pieces places tokens heads key_heads rows slots snapshots": I32,
+        "piece_tokens least_pieces places slices": I32,
+        "tokens heads key_heads rows slots snapshots": I32,
         "normalize beta_is_raw": I32,
         "scale lower_bound norm_eps": F32,
         "group": I32,

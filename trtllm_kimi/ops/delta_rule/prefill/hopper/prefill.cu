@@ -1,27 +1,30 @@
 // KDA and GDN prefill: a block takes one head of one sequence, or of one piece of it. Eight warps
 // prepare chunks side by side, and eight walk the recurrence. docs/kda-prefill.md has the method.
 #include "conv.cuh"
-#include "norm.cuh"
 #include "recurrence.cuh"
-#include "scan.cuh"
 #include "solve.cuh"
 
 // The two roles share 256 registers for each pair of threads.
-constexpr int RECURRENCE_REGISTERS = 144;
+constexpr int RECURRENCE_REGISTERS = NORM && !ANY_DECAY ? 152 : 144;
 
-// Chunk n goes through stage n % STAGES and warp n % PREPARATION_WARPS. Halfway through it, the
-// warp turns to the stage of its next chunk: it stores the outputs left there, and starts the load.
+// Chunk n goes through stage n % STAGES and warp n % PREPARATION_WARPS. Towards its end, the warp
+// turns to the stage of its next chunk: it stores any outputs left there, and starts the load.
 DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
   const Task task = shared.task;
+  const bool is_normed = NORM && task.job == OUTPUTS;  // then the recurrence's warps store
   const GateFunction gate(p, GATE_IS_RAW ? shared.gate_rate : 0.f);
   Mbarrier &inputs_landed = shared.inputs_landed[warp], &values_landed = shared.values_landed[warp];
+  const auto request_inputs = [&](u32 stage, Cursor at) {
+    const u32 tiles = shared_address(shared.tiles[stage]);
+    if (elect_one()) request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, tiles, at, inputs_landed);
+    if constexpr (CONV) request_history(p, shared, task, shared.sides[stage], at, inputs_landed);
+  };
   Cursor now(p, task, warp), leaving(p, task, (warp - STAGES) & (PREPARATION_WARPS - 1));
-  if (now.count() > 0 && elect_one()) {
+  if (now.count() > 0) {
     const u32 tiles = shared_address(shared.tiles[warp]);
-    request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, tiles, now, inputs_landed);
-    request_tiles<VALUES, VALUES>(p, task, tiles, now, values_landed);
+    request_inputs(warp, now);
+    if (elect_one()) request_tiles<VALUES, VALUES>(p, task, tiles, now, values_landed);
   }
-  if (CONV && now.count() > 0) request_history(p, shared, task, shared.sides[warp], now);
 #pragma unroll 1
   for (u32 chunk = warp; now.count() > 0 || leaving.count() > 0; chunk += PREPARATION_WARPS) {
     const u32 stage = chunk % STAGES, parity = chunk / PREPARATION_WARPS % 2;
@@ -48,20 +51,19 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
       } else {
         pairs = apply_decays(shared, gate, tiles, dither_of(chunk), factors);
       }
+      if (is_normed) prefetch_output_gates(p, task, now);
     }
 
     const u32 next_chunk = chunk + PREPARATION_WARPS, next_stage = next_chunk % STAGES;
     const u32 next_tiles = shared_address(shared.tiles[next_stage]);
     const bool leaves = next_chunk >= STAGES && leaving.count() > 0;
-    const bool has_outputs = leaves && task.job == OUTPUTS;
-    OutputGates output_gates;
-    if (NORM && has_outputs) output_gates.load(p, task, leaving);
-    if (leaves) shared.consumed[next_stage].wait((next_chunk / STAGES - 1) % 2);
-    if (!NORM && has_outputs) store_outputs(p, task, next_tiles, leaving);
-    if (next.count() > 0 && elect_one())
-      request_tiles<KEYS, LAST_COPIED_INPUT>(p, task, next_tiles, next, inputs_landed);
-    if (CONV && next.count() > 0) request_history(p, shared, task, shared.sides[next_stage], next);
-
+    const auto turn_to_next_stage = [&] {
+      if (leaves) shared.consumed[next_stage].wait((next_chunk / STAGES - 1) % 2);
+      if (leaves && !is_normed) store_outputs(p, task, next_tiles, leaving);
+      if (next.count() > 0) request_inputs(next_stage, next);
+    };
+    // Solving hides the load's latency, but with a convolution the recurrence awaits this chunk.
+    if constexpr (!CONV) turn_to_next_stage();
     if (now.count() > 0) {
       solve_chunk(p, pairs, token_decays, beta, factors);
       if constexpr (GATE_PER_HEAD) decay_factors(token_decays, factors);
@@ -70,11 +72,11 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
       fence_async_shared();
       shared.prepared[stage].arrive();
     }
-    if (NORM && has_outputs) output_gates.store_normed(p, shared, next_tiles, task, leaving);
+    if constexpr (CONV) turn_to_next_stage();
     if (leaves) leaving.skip(p, task, PREPARATION_WARPS);
     __syncwarp();
     if (elect_one()) {
-      if constexpr (!NORM) store_wait_read<0>();
+      store_wait_read<0>();
       if (next.count() > 0) request_tiles<VALUES, VALUES>(p, task, next_tiles, next, values_landed);
     }
     now = next;
@@ -84,18 +86,17 @@ DEVICE void run_preparation(const Params& p, Shared& shared, int warp) {
 // Heads vary fastest in the grid, so that blocks that run together read neighbouring memory.
 KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS(Params) p) {
   const int head = blockIdx.x % p.heads, warp = warp_index(), lane = lane_index();
-  const int index = blockIdx.x / p.heads - (p.second_pass ? SCAN_BLOCKS : 0);
   // The shuffle hides that the address is a constant, which the loops would rebuild every time.
   const u32 base = __shfl_sync(ALL_LANES, shared_address(&shared_storage<Shared>()), 0);
   Shared& shared = *static_cast<Shared*>(shared_pointer(base));
-  if (warp == 1 && index >= 0) shared.init_barriers(lane);
-  if (warp == 2 && lane < 5 && p.tokens) prefetch_tensor_map(lane < 4 ? p.inputs[lane] : p.outputs);
+  if (warp == 1) shared.init_barriers(lane);
+  if (warp == 2 && lane < 5 && p.tokens)
+    prefetch_tensor_map(lane < 4 ? p.inputs[lane] : p.outputs[0]);
   wait_for_previous_kernel();
   let_next_kernel_start();
-  if (index < 0) return run_scan(p, head, index + SCAN_BLOCKS);
 
   if (warp == 0) {
-    const Task task = find_task(p, index, head);
+    const Task task = find_task(p, blockIdx.x / p.heads, head);
     if (lane == 0) shared.task = task;
   } else if (warp == 3) {
     store_summing_matrices(shared);
@@ -103,7 +104,7 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
     const int channel = threadIdx.x % HEAD_SIZE;
     if constexpr (CONV) load_taps(p, shared, head, threadIdx.x - HEAD_SIZE);
     if (warp / 4 == 1) load_gate_constants(p, shared, head, channel);
-    if (NORM && warp / 4 == 2) load_norm_weight(p, shared, channel);
+    if (NORM && warp / 4 == 2) shared.norm_weight.load(p, channel);
   }
   __syncthreads();
 
@@ -117,7 +118,6 @@ KERNEL(32 * (RECURRENCE_WARPS + PREPARATION_WARPS), 1) kda_prefill_chunks(PARAMS
   if (warp < RECURRENCE_WARPS) {
     grow_registers<RECURRENCE_REGISTERS>();
     if constexpr (CONV) load_window(p, shared);
-    if (task.from) await_scan(p, head);
     run_recurrence(p, shared);
   } else {
     shrink_registers<256 - RECURRENCE_REGISTERS>();

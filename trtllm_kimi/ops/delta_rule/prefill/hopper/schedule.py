@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from trtllm_kimi.ops.runtime.tuning import Rule, Table
 
-# One lane of the scan looks at each place.
+# A block of the second launch walks all of a row's earlier pieces.
 _MAX_PLACES = 32
-# The first two pieces and the last one need no map, so with fewer nothing runs side by side.
-_LEAST_PIECES = 4
+_LEAST_PIECES = 2
 _LEAST_PIECE_TOKENS = 32
 # Costs, in tokens of one block's recurrence.
 _BLOCK_START = 152  # filling the pipeline, and moving the state in and out
-_SCAN_STEP = 44
-_RESTART = 32  # between the two pieces of a first-pass block
-# Cutting triples the memory traffic, which the costs leave out, so it must win by a margin.
+_FINISH_START = 130
+_WALK_STEP = 24
+_FINISHED_TOKEN = 0.006  # for each head: the second launch is bound by memory
+# Cutting takes scratch memory, so it must win by a margin.
 _MARGIN = 1.05
-# The scan's blocks for each head.
-SCAN_BLOCKS = 4
+# The second launch takes a piece's tokens in rounds of this many.
+_FINISH_TOKENS = 128
 
 
 class Cut(NamedTuple):
@@ -27,9 +27,16 @@ class Cut(NamedTuple):
     least_pieces: int
 
     def places(self, tokens: int, rows: int) -> int:
-        """Return the places that pieces may need. Only a first row is sure to start on a pair."""
-        pair_tokens = 2 * self.piece_tokens
-        return 2 * (tokens // pair_tokens if rows == 1 else -(-tokens // pair_tokens))
+        """Return the places that pieces may need. Only a first row is sure to start on one."""
+        return tokens // self.piece_tokens if rows == 1 else -(-tokens // self.piece_tokens)
+
+    def slices(self, tokens: int, rows: int, heads: int, blocks: int) -> int:
+        """Return how many blocks of the second launch share a piece, so that they fill the GPU."""
+        pieces = tokens // self.piece_tokens
+        later_pieces = max(pieces - min(rows, pieces // self.least_pieces), 1)
+        return max(
+            min(blocks // (later_pieces * heads), -(-self.piece_tokens // _FINISH_TOKENS)), 1
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,19 +64,17 @@ def choose_cut(tokens: int, rows: int, heads: int, blocks: int) -> Cut | None:
 def _best_pieces(length: int, rows: int, heads: int, blocks: int) -> int:
     """Return the quickest number of pieces for rows of one length, or 0 to leave them whole."""
     costs = {0: _waves_cost(length, rows * heads, blocks)}
-    most = min((_MAX_PLACES - 2) // rows, length // _LEAST_PIECE_TOKENS)
+    most = min((_MAX_PLACES - 1) // rows, length // _LEAST_PIECE_TOKENS)
     for pieces in range(_LEAST_PIECES, most + 1):
         costs[pieces] = _cut_cost(pieces, length // pieces, rows, heads, blocks)
     return min(costs, key=costs.__getitem__)
 
 
 def _cut_cost(pieces: int, piece_tokens: int, rows: int, heads: int, blocks: int) -> int:
-    """The first pass takes pieces in pairs: one block for the first pair, two for each other."""
-    tokens = -(-piece_tokens // 16) * 16
-    first = _waves_cost(2 * tokens + _RESTART, (pieces // 2 * 2 - 1) * rows * heads, blocks)
-    second = _waves_cost(tokens, (pieces - 2) * rows * heads, blocks)
-    scan = -(-SCAN_BLOCKS * heads // blocks) * (pieces - 3) * rows * _SCAN_STEP
-    return int(_MARGIN * (first + scan + second))
+    """The first launch has one block for a row's first piece, and two for each other."""
+    first = _waves_cost(-(-piece_tokens // 16) * 16, (2 * pieces - 1) * rows * heads, blocks)
+    finished = (pieces - 1) * piece_tokens * rows * heads * _FINISHED_TOKEN
+    return int(_MARGIN * (first + _FINISH_START + (pieces - 1) * _WALK_STEP + finished))
 
 
 def _waves_cost(tokens: int, tasks: int, blocks: int) -> int:
@@ -78,5 +83,10 @@ def _waves_cost(tokens: int, tasks: int, blocks: int) -> int:
 
 CUT = Table(
     Rule(None, "there is nothing to cut", lambda f: not f.rows),
+    Rule(
+        None,
+        "each entry of the snapshots' tables would take 97 KiB of scratch a head",
+        lambda f: f.snapshots > max(f.tokens // 64, 64),
+    ),
     Rule(lambda f: choose_cut(f.tokens, f.rows, f.heads, f.blocks), "the cost model's best"),
 )

@@ -1,6 +1,7 @@
 // Shared memory: a ring of stages, each carrying one chunk from its load to its outputs' store.
 #pragma once
-#include "task.cuh"
+#include "norm.cuh"
+#include "state.cuh"
 
 // Macros select the kernel's variant:
 //
@@ -8,9 +9,8 @@
 //   ANY_DECAY      0 only if no token's log decay lies below -5
 //   GATE_PER_HEAD  GDN: `g` is [T, H] of either type, and heads may share q and k
 //   CONV           q, k and v are yet to be convolved
-//   NORM           the output gate's activation
+//   NORM           see norm.cuh
 enum Gate { RAW_BOUNDED, RAW_SOFTPLUS, LOG_DECAY, LOG_DECAY_FP32 };
-enum Norm { NO_NORM, SIGMOID, SILU };
 static_assert(!GATE_PER_HEAD || (ANY_DECAY && GATE != LOG_DECAY_FP32));
 
 // As many as fit beside the weights, or the matrices of decay.cuh.
@@ -21,7 +21,6 @@ constexpr int PREPARATION_WARPS = 8;  // one chunk at a time each
 // With bounded decay a chunk's factors span 2^-116 to 2^116. Holding the state at 2^-FRAME of its
 // value centres that range, so that neither large nor small inputs leave bf16's.
 constexpr int FRAME = ANY_DECAY ? 0 : 58;
-constexpr float FRAME_SCALE = float(u64(1) << FRAME);
 
 // Four [16 tokens, 128 channels] tiles of 16-bit values, each rewritten in place:
 //
@@ -44,10 +43,6 @@ DEVICE constexpr u32 tile_offset(int tile, int token, int octet) {
 DEVICE constexpr u32 at_step(u32 address, int step) {
   return (address ^ (step % 4 * 32)) + step / 4 * HALF_PITCH;
 }
-
-// Where a token's or channel's factor lies for the thread whose accumulator has it as a column.
-DEVICE constexpr int column_owner(int column) { return column % 8 / 2; }
-DEVICE constexpr int column_rank(int column) { return column / 8 * 2 + column % 2; }
 
 struct alignas(128) Factors {
   // Three bf16 operands, each in 8x8 blocks row by row. The tables of floats all end in
@@ -78,8 +73,8 @@ struct Shared {
   Side sides[STAGES];
   float4 half_taps[CONV ? 3 : 1][CONV ? 4 : 1][CONV ? 32 : 1];  // [k, q, v][channel % 4][lane]
   u16 window[CONV ? 3 : 1][CONV ? HISTORY : 1][CONV ? HEAD_SIZE : 8];  // the row's initial one
-  float4 half_norm_weight[NORM ? HEAD_SIZE / 4 : 1];
-  u8 relay[RECURRENCE_WARPS][1024];  // between the state's layouts in registers and in the pool
+  NormWeight norm_weight;
+  u8 relay[RECURRENCE_WARPS][Relay::BYTES];
   Mbarrier prepared[STAGES], consumed[STAGES];
   Mbarrier inputs_landed[PREPARATION_WARPS], values_landed[PREPARATION_WARPS];
   Mbarrier window_landed;
@@ -91,7 +86,8 @@ struct Shared {
   // Every lane arrives for itself: racecheck cannot follow a warp's proxy.
   DEVICE void init_barriers(int lane) {
     if (lane < STAGES) prepared[lane].init(32), consumed[lane].init(32 * RECURRENCE_WARPS);
-    if (lane < PREPARATION_WARPS) inputs_landed[lane].init(1), values_landed[lane].init(1);
+    // With a convolution, the tokens before a chunk are a request of their own.
+    if (lane < PREPARATION_WARPS) inputs_landed[lane].init(1 + CONV), values_landed[lane].init(1);
     if (lane == 0) window_landed.init(32 * RECURRENCE_WARPS);
     fence_barrier_init();
   }

@@ -28,11 +28,7 @@ _SOURCE = Source(
 _COPY = Kernel(_SOURCE, "kda_prefill_copy", HEAD_SIZE)
 _SORT = Kernel(_SOURCE, "kda_prefill_sort", HEAD_SIZE)
 SAVE_WINDOWS = Kernel(_SOURCE, "kda_prefill_windows", HEAD_SIZE, overlap=True)
-
-
-def refusal(device: torch.device) -> str | None:
-    """Load all three with a first call, so that a later one finds nothing left to build."""
-    return _COPY.refusal(device) or _SORT.refusal(device) or SAVE_WINDOWS.refusal(device)
+KERNELS = (_COPY, _SORT, SAVE_WINDOWS)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,13 @@
-// One head's fp32 state [V, K] in the recurrence warps' accumulators, and its ways in and out.
+// One head's fp32 state [V, K] in two warpgroups' accumulators, and its ways in and out.
 #pragma once
-#include "stage.cuh"
+#include "task.cuh"
+
+// Hides where a value came from, so that the compiler computes it here: not earlier, and not again.
+DEVICE u32 opaque(u32 x) { return __shfl_sync(ALL_LANES, x, lane_index()); }
+
+// Where a token's or channel's factor lies for the thread whose accumulator has it as a column.
+DEVICE constexpr int column_owner(int column) { return column % 8 / 2; }
+DEVICE constexpr int column_rank(int column) { return column / 8 * 2 + column % 2; }
 
 // Of the factors for a thread's four columns among 16, the one for accumulator entry `i`.
 DEVICE float factor_for(int i, float4 four) {
@@ -10,12 +17,13 @@ DEVICE float factor_for(int i, float4 four) {
 // An accumulator's row is spread over instructions in runs of 32 bytes, which memory takes slowly.
 // So a warp passes its part through shared memory, in 8 patches of 8 rows by 32 columns.
 struct Relay {
+  static constexpr int BYTES = 1024;
   u32 base, warp, lane;
 
-  // The shuffle keeps these addresses from being formed early and held through the recurrence.
-  DEVICE Relay(Shared& shared) {
-    const u32 thread = __shfl_xor_sync(ALL_LANES, threadIdx.x, 1) ^ 1;
-    warp = thread / 32, lane = thread % 32, base = shared_address(shared.relay[warp]);
+  // These addresses must not be formed early and held through the recurrence.
+  DEVICE Relay(u8 (*room)[BYTES]) {
+    const u32 thread = opaque(threadIdx.x);
+    warp = thread / 32, lane = thread % 32, base = shared_address(room[warp]);
   }
   // With __syncwarp, the compiler stops treating the recurrence's loop as uniform.
   DEVICE void sync() const { warp_barrier(1 + warp); }
@@ -35,7 +43,10 @@ struct Relay {
   }
 };
 
+// It is held at 2^-FRAME of its value.
+template <int FRAME>
 struct State {
+  static constexpr float FRAME_SCALE = float(u64(1) << FRAME);
   float at[64];  // [4j + 2h + e]: row 16 * warp + 8h + g, column 8j + 2c + e
 
   DEVICE float get(int i) const { return at[i] * FRAME_SCALE; }
@@ -46,17 +57,28 @@ struct State {
     for (int i = 0; i < 64; ++i) at[i] *= factor_for(i, by[i / 8]);
   }
 
+  // As A operands.
+  DEVICE void round(u32 (&to)[8][4]) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) to[i / 4][i % 4] = pack_bf16(at[2 * i], at[2 * i + 1]);
+#pragma unroll
+    for (int step = 0; step < 8; ++step) pin(to[step]);
+  }
+
   // A thread holds two entries of the diagonal, at[i] and at[i + 6], or none: then this is -1.
   static DEVICE int diagonal_entry() {
     const int g = lane_index() / 4;
     return lane_index() % 4 == column_owner(g) ? int(threadIdx.x / 32 * 8) + g % 2 : -1;
   }
 
+  static DEVICE bool is_diagonal(int i, int entry) {
+    return (i % 8 < 2 && i == entry) || (i % 8 >= 6 && i - 6 == entry);
+  }
+
   DEVICE void clear(bool to_identity) {
     const int one = to_identity ? diagonal_entry() : -1;
 #pragma unroll
-    for (int i = 0; i < 64; ++i)
-      at[i] = (i % 8 < 2 && i == one) || (i % 8 >= 6 && i - 6 == one) ? 1 / FRAME_SCALE : 0.f;
+    for (int i = 0; i < 64; ++i) at[i] = is_diagonal(i, one) ? 1 / FRAME_SCALE : 0.f;
   }
 
   DEVICE void load(Reals slot, Relay relay) {
@@ -129,10 +151,12 @@ struct State {
 
   DEVICE void store_as_map(Piece& piece) const {
     u32* first = &piece.map[threadIdx.x / 32][0][lane_index()];
-#pragma unroll
-    for (int i = 0; i < 64; i += 2) __stwb(first + 16 * i, pack_bf16(get(i), get(i + 1)));
-    float* diagonal = piece.diagonal + (threadIdx.x / 32 * 16 + lane_index() / 4);
     const int entry = diagonal_entry();
+    const auto off_diagonal = [&](int i) { return is_diagonal(i, entry) ? 0.f : get(i); };
+#pragma unroll
+    for (int i = 0; i < 64; i += 2)
+      __stwb(first + 16 * i, pack_bf16(off_diagonal(i), off_diagonal(i + 1)));
+    float* diagonal = piece.diagonal + (threadIdx.x / 32 * 16 + lane_index() / 4);
 #pragma unroll
     for (int i = 0; i < 64; ++i)
       if (i % 8 < 2 && i == entry) __stwb(diagonal, get(i)), __stwb(diagonal + 8, get(i + 6));

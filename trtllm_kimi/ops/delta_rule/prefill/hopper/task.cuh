@@ -1,30 +1,18 @@
 // Which tokens a block works on, and where their state comes from and goes.
 //
-// Every block finds this from cu_seqlens, so grids depend on shapes alone. Pieces are kept in pairs
-// of places. A sequence that starts at token s has the pairs from ceil(s / (2 * piece_tokens)) on,
-// so token 2 * pair * piece_tokens lies inside it: no two sequences share a pair, and a pair's
-// sequence is found by a search. A last piece needs no place.
+// Every block finds this from cu_seqlens, so grids depend on shapes alone. Each piece of a cut
+// sequence has a place. A sequence that starts at token s has those from ceil(s / piece_tokens) on,
+// so token place * piece_tokens lies inside it: no two share a place, and a search finds its owner.
 #pragma once
 #include "params.cuh"
-
-enum Job {
-  IDLE,
-  ZERO_ROW,   // a padding row
-  ZERO_GAPS,  // the tokens outside [begin, end), which belong to no row
-  OUTPUTS,    // the recurrence proper
-  OFFSET,     // B in a piece's S' = S M + B: start from zero
-  MAP,        // its M: start from the identity, with all values zero
-};
 
 struct Task {
   Job job;
   int row, head;
   int origin;      // the row's first token
   int begin, end;  // counted from there
-  int snapshots;
   Reals source, target;  // states in the pool, or null
-  Piece *from, *to;      // the same in scratch, or null; `from` is not ready until the scan is done
-  int second;            // for OFFSET and MAP: where the pair's second piece begins, or 0
+  Piece* to;             // a target in scratch, or null
 };
 
 struct Span {
@@ -79,75 +67,53 @@ DEVICE Task whole_row_task(const Params& p, int rank, int head) {
   Reals target = p.state(slot, head);
   if (span.length == 0 && target.data == source.data) target = {};
   const Job job = !p.is_slot(slot) ? ZERO_ROW : count_pieces(p, span, slot) ? IDLE : OUTPUTS;
-  return {job, row, head, span.origin, 0, span.length, p.snapshots, source, target};
+  return {job, row, head, span.origin, 0, span.length, source, target};
 }
 
-// The cut row that a pair of places belongs to.
+// The row that a place may belong to. By a whole warp.
 struct CutRow {
-  int row, pieces, first_place;
+  int row, pieces = 0, first_place = 0;
   Span span;
   i64 slot;
+  bool is_normed;
 
-  DEVICE CutRow(const Params& p, int pair)
-      : row(row_holding(p, 2 * pair * p.piece_tokens)), pieces() {
+  DEVICE CutRow(const Params& p, int place)
+      : row(row_holding(p, place * p.piece_tokens)), is_normed(p.norm_weight.data) {
     if (row == p.rows) return;
     span = span_between(p, row, row + 1);
     slot = p.state_indices[row];
-    first_place = row ? 2 * ((span.origin - 1 + 2 * p.piece_tokens) / (2 * p.piece_tokens)) : 0;
-    if (first_place <= 2 * pair) pieces = count_pieces(p, span, slot);
+    first_place = row ? (span.origin + p.piece_tokens - 1) / p.piece_tokens : 0;
+    pieces = min(count_pieces(p, span, slot), p.places - first_place);
   }
+  DEVICE bool holds(int place) const {
+    return first_place <= place && place < first_place + pieces;
+  }
+  // With a norm, the first piece is an eighth shorter, as it alone runs that too.
   DEVICE int begin(int piece) const {
-    return min(piece * ((span.length + CHUNK * pieces - 1) / (CHUNK * pieces)) * CHUNK,
-               span.length);
+    const int chunks = (span.length + CHUNK - 1) / CHUNK, less = is_normed;
+    if (piece == pieces) return span.length;
+    return i64(chunks) * max(8 * piece - less, 0) / (8 * pieces - less) * CHUNK;
   }
 };
 
-// A row's first two pieces run for real. For the others but the last, two blocks find the map and
-// the offset. Only this pass reads a cut row's initial state, and only the next overwrites it.
-DEVICE Task first_pass_task(const Params& p, int pair, int head, bool for_map) {
-  const CutRow cut(p, pair);
-  const int piece = cut.pieces ? 2 * pair - cut.first_place : 0;
-  const int count = min(cut.pieces - 1 - piece, 2);
-  if (!for_map && head == 0 && lane_index() < 2)
-    p.is_mapped(2 * pair + lane_index()) = piece > 0 && lane_index() < count;
-  if (count <= 0 || (for_map && piece == 0)) return {IDLE};
-
-  Task task{OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + count)};
-  if (piece == 0) {
-    task.snapshots = p.snapshots;
-    task.source = initial_state(p, cut.row, head);
-    task.to = &p.piece(2 * pair + 1, head);
-  } else {
-    task.job = for_map ? MAP : OFFSET;
-    task.to = &p.piece(2 * pair, head);
-    task.second = count == 2 ? cut.begin(piece + 1) : 0;
-  }
+// A row's first piece runs for real. Two blocks find each later one's map and offset. Only this
+// launch reads a cut row's initial state, and only the next overwrites it.
+DEVICE Task piece_task(const Params& p, int place, int head, bool for_map) {
+  const CutRow cut(p, place);
+  const int piece = place - cut.first_place;
+  if (!cut.holds(place) || (for_map && piece == 0)) return {IDLE};
+  const Job job = piece == 0 ? OUTPUTS : for_map ? MAP : OFFSET;
+  Task task{job, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + 1)};
+  if (piece == 0) task.source = initial_state(p, cut.row, head);
+  task.to = &p.piece(place, head);
   return task;
 }
 
-// The piece that starts from the state in `place`.
-DEVICE Task second_pass_task(const Params& p, int place, int head) {
-  const CutRow cut(p, place / 2);
-  const int piece = cut.pieces ? place - cut.first_place + 1 : 0;
-  if (piece < 2 || piece >= cut.pieces) return {IDLE};
-  Task task{OUTPUTS, cut.row, head, cut.span.origin, cut.begin(piece), cut.begin(piece + 1)};
-  task.snapshots = p.snapshots;
-  task.from = &p.piece(place, head);
-  if (piece == cut.pieces - 1) task.target = p.state(cut.slot, head);
-  return task;
-}
-
-// `index` is the block's rank among those of its head, not counting the scan's. By a whole warp.
-//
-//   first pass   pair 0, the map and the offset of each other pair, the rows, the gaps
-//   second pass  the places from 1 on
+// `index` is the block's rank among those of its head: place 0, the map and the offset of each
+// other place, the rows, the gaps. By a whole warp.
 DEVICE Task find_task(const Params& p, int index, int head) {
-  if (p.second_pass) return second_pass_task(p, index + 1, head);
-  const int rank = index - max(p.places - 1, 0);
-  if (rank < 0) {
-    if (index == 0 && lane_index() == 0) p.progress[head] = 0;
-    return first_pass_task(p, (index + 1) / 2, head, index % 2);
-  }
+  const int rank = index - max(2 * p.places - 1, 0);
+  if (rank < 0) return piece_task(p, (index + 1) / 2, head, index % 2);
   if (rank < p.rows) return whole_row_task(p, rank, head);
   const Span used = span_between(p, 0, p.rows);
   return {ZERO_GAPS, 0, head, 0, used.origin, used.origin + used.length};
@@ -158,28 +124,28 @@ DEVICE Task find_task(const Params& p, int index, int head) {
 struct Stops {
   int first_entry = 0;
 
-  // Returns the first stop after `position`, and calls `due(slot)` for each snapshot at it.
+  // Returns the first stop after `position`, and calls `due(slot, entry)` for each snapshot at it.
   template <class Visit>
   DEVICE int after(const Params& p, const Task& task, int position, Visit due) {
 #pragma unroll 1
-    for (; first_entry < task.snapshots; first_entry += 32) {
+    for (; first_entry < p.snapshots; first_entry += 32) {
       const int entry = first_entry + lane_index();
       int slot = 0, at = -1;
-      if (entry < task.snapshots) {
+      if (entry < p.snapshots) {
         const i64 index = i64(task.row) * p.snapshots + entry, given = p.snapshot_indices[index];
         const i64 wanted = min(max(p.snapshot_positions[index], i64(-1)), i64(task.end) + 1);
         if (p.is_slot(given)) slot = int(given), at = int(wanted);
       }
 #pragma unroll 1
       for (u32 lanes = __ballot_sync(ALL_LANES, at == position); lanes; lanes &= lanes - 1)
-        due(__shfl_sync(ALL_LANES, slot, __ffs(lanes) - 1));
+        due(__shfl_sync(ALL_LANES, slot, __ffs(lanes) - 1), first_entry + __ffs(lanes) - 1);
       const u32 stop = __reduce_min_sync(ALL_LANES, at > position ? u32(at) : ~0u);
       if (stop != ~0u) return min(int(stop), task.end);
     }
     return task.end;
   }
   DEVICE int after(const Params& p, const Task& task, int position) {
-    return after(p, task, position, [](int) {});
+    return after(p, task, position, [](int, int) {});
   }
 };
 

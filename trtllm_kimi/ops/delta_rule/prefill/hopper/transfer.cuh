@@ -11,17 +11,13 @@ DEVICE i64 my_element(i64 pitch, int token, int head) {
   return (token + my_token(0)) * pitch + (head * HEAD_SIZE + lane_index() % 16 * 8);
 }
 
-DEVICE uint4* my_output(const Params& p, int token, int head) {
-  return reinterpret_cast<uint4*>(p.out.data + my_element(p.out.pitch, token, head));
+DEVICE uint4* my_output(Rows rows, int token, int head) {
+  return reinterpret_cast<uint4*>(rows.data + my_element(rows.pitch, token, head));
 }
 
-DEVICE bool is_zero(const Task& task, int tile) {
-  return tile == QUERIES ? task.job != OUTPUTS : tile == VALUES && task.job == MAP;
-}
-
-// A tile that the job takes as zero is loaded from past the tensor's end.
+// A map's values are zero, so they are loaded from past the tensor's end.
 DEVICE int first_token(const Params& p, const Task& task, int tile, Cursor at) {
-  return is_zero(task, tile) ? p.tokens : task.origin + at.position;
+  return tile == VALUES && task.job == MAP ? p.tokens : task.origin + at.position;
 }
 
 DEVICE int first_channel(const Params& p, int head, int tile) {
@@ -32,16 +28,17 @@ DEVICE int first_channel(const Params& p, int head, int tile) {
 constexpr int LAST_COPIED_INPUT = GATE == LOG_DECAY_FP32 || GATE_PER_HEAD ? QUERIES : GATES;
 DEVICE const float* fp32_gates(const Params& p) { return static_cast<float*>(p.g.data); }
 
-// By one lane.
+// By one lane. A piece's inputs make way in L2 for the outputs that the second launch will read.
 template <int FIRST, int LAST>
 DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor at,
                           Mbarrier& landed) {
+  const CachePolicy policy = task.to ? EVICT_FIRST : EVICT_NORMAL;
   landed.arrive_expecting((LAST - FIRST + 1) * 2 * TILE_PITCH);
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
     tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
              {first_channel(p, task.head, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)},
-             landed);
+             landed, policy);
 }
 
 // Into L2, since the warp will wait for them.
@@ -104,26 +101,34 @@ DEVICE void blank_tail(u32 tiles, int first_tile, int last_tile, int count) {
 
 // The elected lane must wait for its stores before the VALUES tile is loaded again.
 DEVICE void store_outputs(const Params& p, const Task& task, u32 tiles, Cursor at) {
-  const int token = task.origin + at.position;
+  const bool is_final = !NORM && task.job == OUTPUTS;
+  const int token = task.origin + at.position, head = is_final ? task.head : 0;
+  const int row = is_final ? token : p.partial_row(task.job, task.head, token);
   if (at.count() < CHUNK) {
 #pragma unroll 1
     for (int pair = 0; my_token(pair) < at.count(); ++pair)
-      __stwb(my_output(p, token + 2 * pair, task.head),
+      __stwb(my_output(is_final ? p.out : p.partials, row + 2 * pair, head),
              load_shared<uint4>(my_spot(tiles, VALUES, pair)));
     __syncwarp();
   } else if (elect_one()) {
     fence_async_shared();  // on behalf of the warps that wrote the tile
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      tma_store(p.outputs, {task.head * HEAD_SIZE + 64 * half, token},
+      tma_store(p.outputs[!is_final], {head * HEAD_SIZE + 64 * half, row},
                 tiles + tile_offset(VALUES, 0, 8 * half));
     store_commit();
   }
+}
+
+// Into L2, for the norm in recurrence.cuh. A lane takes half a token.
+DEVICE void prefetch_output_gates(const Params& p, const Task& task, Cursor at) {
+  const int token = task.origin + at.position + min(lane_index() / 2, at.count() - 1);
+  prefetch_line(p.output_gate.at(token, task.head * HEAD_SIZE + lane_index() % 2 * 64));
 }
 
 // By the whole block.
 DEVICE void zero_outputs(const Params& p, int head, int begin, int end) {
   for (int token = begin + threadIdx.x / 32 * 2; token + my_token(0) < end;
        token += blockDim.x / 16)
-    *my_output(p, token, head) = uint4{};
+    *my_output(p.out, token, head) = uint4{};
 }
