@@ -11,7 +11,6 @@ from tests.numerics import same_bits
 from tests.prefill_cases import (
     BFLOAT16_EPSILON,
     FLAGS,
-    PARALLEL_KEYS_TOLERANCE,
     assert_matches,
     check_nan_stays_in_row_one,
     cut_every,
@@ -125,7 +124,7 @@ def test_parallel_keys(hopper):
     case = gdn_case(Backend(hopper.tier, torch.device("cpu"), hopper.dtype), [80], biases=(-12, -3))
     case |= {name: x.to(hopper.device) for name, x in case.items() if torch.is_tensor(x)}
     case["k"] = case["k"][:1] + 0.05 * case["k"]
-    check(case | {"beta": case["beta"] + 3}, PARALLEL_KEYS_TOLERANCE)
+    check(case | {"beta": case["beta"] + 3})
 
 
 def test_nan_stays_in_its_own_sequence(hopper):

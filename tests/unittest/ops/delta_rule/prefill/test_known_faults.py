@@ -10,7 +10,6 @@ from tests.layouts import far_apart
 from tests.numerics import relative_error, same_bits
 from tests.prefill_cases import (
     BFLOAT16_EPSILON,
-    PARALLEL_KEYS_TOLERANCE,
     PER_TOKEN,
     TOLERANCE,
     assert_matches,
@@ -80,7 +79,11 @@ def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, token
     case = as_model(repeated_key(tuned_backend, tokens))
     out, pool = run(case)
     expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
-    assert probe_trace(out) == near(expected[:tokens], tuned_backend, PARALLEL_KEYS_TOLERANCE)
+    # An output here is what is left of terms twice its size, each rounded to bf16. Measured on an
+    # H100: the worst of 16,384 is 1.05% off on Hopper and 0.61% on Triton, and all are 0.39% off.
+    trace, expected = probe_trace(out), expected[:tokens]
+    assert trace == near(expected, tuned_backend, 1.5 * BFLOAT16_EPSILON)
+    assert relative_error(torch.tensor(trace), torch.tensor(expected)) < 0.005
     assert pool[0, 0, 0, 0].item() == near(-0.99933, tuned_backend)
 
 
