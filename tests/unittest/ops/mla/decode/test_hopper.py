@@ -13,6 +13,7 @@ from trtllm_kimi.ops.mla.decode.call import workspace_size
 from trtllm_kimi.ops.mla.decode.hopper.variants import FOOTPRINT, choose_variant, kernels
 from trtllm_kimi.ops.mla.latent import FP8
 from trtllm_kimi.ops.runtime.cuda.compiler import compile_cubin
+from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
 BF16 = torch.bfloat16
 GPU_ONLY = [pytest.param("gpu", marks=pytest.mark.hopper)]
@@ -49,20 +50,23 @@ def assert_matches_reference(case, bmm1_scale=SOFTMAX_SCALE, bmm2_scale=0.5):
         pytest.param(FP8, [300], 60, 1, 64, id="the widest block"),
         pytest.param(BF16, [1, 450, 0, 33], 12, 1, 16, id="bf16"),
         pytest.param(BF16, [200, 31], 45, 2, 64, id="bf16 pair of blocks"),
+        pytest.param(BF16, [300, 7], 25, 5, 32, id="the widest bf16 pair"),
+        pytest.param(FP8, [1500, 200, 700], 100, 3, 64, id="items that start mid-piece"),
     ],
 )
 def test_schedules_and_layouts(hopper_device, dtype, lengths, heads, queries, page_size):
     assert_matches_reference(make_case(hopper_device, dtype, lengths, heads, queries, page_size))
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_scores_that_keep_rising_or_falling(hopper_device, sign):
+@pytest.mark.parametrize(("sign", "heads"), [(1, 12), (-1, 12), (1, 96)])
+def test_scores_that_keep_rising_or_falling(hopper_device, sign, heads):
     """Rising scores move the softmax reference, and so rescale the output, on every other tile."""
-    case = make_case(hopper_device, FP8, [1024] * 3, heads=12)
+    batch = max(3, multiprocessor_count(hopper_device) // 2)  # so that a block has many tiles
+    case = make_case(hopper_device, FP8, [1024] * batch, heads)
     # Integers, which Hopper's narrow FP8 accumulator adds exactly.
     for tensor in (case.q, case.kv_cache):
         tensor.copy_(tensor.float().round())
-    case.q[..., -1] = (torch.arange(12) % 5).to(FP8)
+    case.q[..., -1] = (torch.arange(heads) % 5).to(FP8)
     for block in range(16):
         key = torch.tensor(16.0 * block).to(FP8).view(torch.uint8).item()
         case.kv_cache.view(torch.uint8)[case.block_table[:, block], :, -1] = key
@@ -98,11 +102,13 @@ def test_lengths_and_pages_that_arrive_after_the_kernel_has_started(hopper_devic
         assert torch.equal(got, expected)
 
 
-@pytest.mark.parametrize(("fp8", "rows"), [(True, 12), (True, 96), (True, 128), (False, 96)])
+@pytest.mark.parametrize(
+    ("fp8", "rows"), [(True, 12), (True, 48), (True, 96), (True, 128), (False, 96), (False, 128)]
+)
 def test_builds_without_spills_or_serialised_wgmma(fp8, rows):
     """ptxas only mentions either in its log, and each would cost much of the speed."""
     pytest.importorskip("cuda.bindings")
-    variant = choose_variant(fp8, rows)
+    variant = choose_variant(fp8, rows, rows)
     attend, _ = kernels(variant, FOOTPRINT.choose(**variant._asdict()))
     _, log = compile_cubin(attend.source, attend.defines)
     assert log.count(" 0 bytes spill stores") == 2, log

@@ -86,7 +86,7 @@ class Ragged:
     [
         pytest.param(True, [(1, 300), (0, 70), (3, 2), (4, 66), (1, 0), (0, 0)], 3, id="drafts"),
         pytest.param(True, [(1, 70), (12, 130), (0, 9), (4, 64), (5, 5)], 16, id="extensions"),
-        pytest.param(False, [(1, 40), (9, 100), (4, 33)], 12, id="bf16", marks=pytest.mark.gpu),
+        pytest.param(False, [(1, 40), (9, 100), (4, 33)], 12, id="bf16"),
     ],
 )
 def test_chains_with_empty_requests_and_padding(tuned_backend, fp8, requests, heads):

@@ -16,6 +16,14 @@ DEVICE int ceil_log2(u32 a) { return 32 - __clz(a - 1); }
 // on the critical path of every tile.
 DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
+// Hides a descriptor's address bits. Knowing that they cannot carry, the compiler would make each
+// `advance` a 64-bit sum: three dependent instructions, which take longer than a small wgmma.
+DEVICE u64 opaque(u64 descriptor) {
+  u32 low[1] = {u32(descriptor)};
+  pin(low);
+  return descriptor & 0xffffffff00000000 | low[0];
+}
+
 // A row that saw no token has a total of 0, and its output is 0.
 DEVICE float normaliser(float total, float gain) { return total > 0 ? gain * fast_rcp(total) : 0; }
 

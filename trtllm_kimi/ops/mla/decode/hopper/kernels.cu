@@ -7,9 +7,11 @@
 
 constexpr int LOADER_WARP = SOFTMAX_WARPS + VALUE_WARPS;
 constexpr int REGISTERS = (LOADER_REGISTERS + SOFTMAX_REGISTERS + 2 * VALUE_REGISTERS) / 4;
+constexpr u32 HOLD_CYCLES = 4500;  // longer than the merge takes to be launched
 
 static_assert(REGISTERS % 8 == 0);
-static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(MergeShared) <= MERGE_SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(MERGE_BUFFERS * sizeof(MergeShared) <= MERGE_SHARED_BYTES);
 static_assert(2 * sizeof(Slot) <= CLUSTER * WORKSPACE_BYTES_PER_BLOCK);
 
 template <int COUNT>
@@ -42,20 +44,31 @@ KERNEL_WITH_REGISTERS(REGISTERS) mla_attend(PARAMS(Params) p) {
   // The previous kernel may still be writing the lengths, though it seldom is. So the share is
   // found early as a guess, which starts the memory's work, and found again only if it was wrong.
   Schedule schedule{call, shared};
+  Box box;
 #pragma unroll 1
   for (bool is_guess = true; schedule.has_changed(); is_guess = false) {
     schedule.find_share();
-    if (!is_guess) break;
-    if (warp == WARPS - 1 && shared.share.exists()) prefetch_first_piece(call, shared.pieces[0]);
+    if (warp == WARPS - 1 && is_guess && shared.share.exists()) {
+      const Piece piece = shared.share.first_piece();
+      prefetch_queries(call, piece), prefetch_tiles(call, piece);
+    }
+    if (warp == LOADER_WARP && lane == 0) shared.pieces[0] = shared.share.first_piece();
+    __syncwarp();
     wait_for_previous_kernel();
+    if (warp == LOADER_WARP) box.look_up(call, shared.pieces[0], 0);
+    if (!is_guess) break;
   }
   if constexpr (CLUSTER > 1) cluster_wait();
 
   const bool has_share = shared.share.exists();
   if (warp >= LOADER_WARP) {
     set_registers<LOADER_REGISTERS>();
-    if (warp == LOADER_WARP && has_share) Loader{call, p.cache, p.queries, shared}.run();
+    if (warp == LOADER_WARP && has_share) Loader{call, p.cache, p.queries, shared, box}.run();
     if (warp == LOADER_WARP + 1) publish_cuts(call, shared.share);
+    // The merge's blocks would crowd onto an SM that is empty when they are dealt, and keep the
+    // next kernel off it.
+    if (warp == LOADER_WARP + 1 && !has_share && REGISTERS < 128)
+      for (const u32 start = clock64(); u32(clock64()) - start < HOLD_CYCLES;) {}
   } else if (warp >= VALUE_WARPS) {
     set_registers<SOFTMAX_REGISTERS>();
     if (has_share) Softmax{call, shared, warp - VALUE_WARPS}.run();
@@ -70,11 +83,17 @@ KERNEL(MERGE_THREADS, 65536 / MERGE_THREADS / MERGE_REGISTERS) mla_merge(PARAMS(
   clear_padding(call);
   Cut cut = published_cut(call, false), next = published_cut(call, true);
   if (!cut.exists()) cut = next, next = {};
+  MergeShared* buffer = &shared_storage<MergeShared>();
 #pragma unroll 1
-  do {
-    Merge merge(call, shared_storage<MergeShared>(), cut);
+  for (bool is_fetched = false;; is_fetched = MERGE_BUFFERS > 1, buffer += is_fetched) {
+    Merge merge(call, *buffer, cut);
     wait_for_previous_kernel();
-    merge.run();
+    if (!is_fetched) merge.fetch();
+    // With a buffer of its own, the second item shares the first's trip to memory.
+    if (MERGE_BUFFERS > 1 && next.exists()) Merge(call, buffer[1], next).fetch();
+    merge.add();
+    if (!next.exists()) break;
     cut = next, next = {};
-  } while (cut.exists());
+    if (MERGE_BUFFERS == 1) __syncthreads();
+  }
 }

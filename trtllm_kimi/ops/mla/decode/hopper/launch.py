@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 
@@ -14,7 +13,6 @@ from trtllm_kimi.ops.mla.decode.hopper.variants import (
     Variant,
     choose_variant,
     kernels,
-    most_block_rows,
 )
 from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.cuda import Address, Kernel, Launch, Scratch, tensor_map
@@ -22,28 +20,13 @@ from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
 _CHUNK = 64
-_MAX_COUNT = 2**30
 
 
-class _Pass(NamedTuple):
-    """An attention and its merge, for the requests with so many rows."""
-
-    variant: Variant
-    fewest_rows: int = 1
-    most_rows: int = _MAX_COUNT
-
-    def kernels(self) -> tuple[Kernel, Kernel]:
-        return kernels(self.variant, FOOTPRINT.choose(**self.variant._asdict()))
-
-
-def _passes(call: MlaDecodeCall) -> list[_Pass]:
-    """A pair of blocks would idle on a request that fits one, so a ragged batch may take two."""
-    fp8, heads = call.q.dtype == FP8, call.heads
-    widest, block_rows = choose_variant(fp8, call.max_query_len * heads), most_block_rows(fp8)
-    if call.cu_seqlens is None or widest.cluster == 1 or heads > block_rows:
-        return [_Pass(widest)]
-    narrow = choose_variant(fp8, block_rows // heads * heads)
-    return [_Pass(narrow, most_rows=block_rows), _Pass(widest, fewest_rows=block_rows + 1)]
+def _choose(call: MlaDecodeCall) -> tuple[Variant, Kernel, Kernel]:
+    most_rows = call.max_query_len * call.heads
+    fewest_rows = most_rows if call.cu_seqlens is None else call.heads
+    variant = choose_variant(call.q.dtype == FP8, most_rows, fewest_rows)
+    return variant, *kernels(variant, FOOTPRINT.choose(**variant._asdict()))
 
 
 def refusal(call: MlaDecodeCall) -> str | None:
@@ -59,57 +42,45 @@ def refusal(call: MlaDecodeCall) -> str | None:
         return "it needs q and the cache's pages to be 16-byte aligned"
     if out.data_ptr() % 4:
         return "it needs out to be 4-byte aligned"
-    for part in _passes(call):
-        variant = part.variant
-        tiles = call.most_items(variant.rows * variant.cluster) * (
-            call.capacity // variant.tile + 4
-        )
-        if max(call.capacity, tiles, call.tokens * call.heads) >= _MAX_COUNT:
-            return "the batch or its block table is too large for 32-bit counts"
-        attend, merge = part.kernels()
-        if reason := attend.refusal(q.device) or merge.refusal(q.device):
-            return reason
-    return None
+    variant, attend, merge = _choose(call)
+    tiles = call.most_items(variant.rows * variant.cluster) * (call.capacity // variant.tile + 4)
+    if max(call.capacity, tiles, call.tokens * call.heads) >= 2**30:
+        return "the batch or its block table is too large for 32-bit counts"
+    return attend.refusal(q.device) or merge.refusal(q.device)
 
 
 def launches(call: MlaDecodeCall) -> list[Launch]:
-    """Describe each pass's attention and merge."""
+    """Describe the attention and the merge."""
     q, cache, device = call.q, call.kv_cache, call.q.device
     workspace = call.checked_workspace()
     slots = Scratch(workspace_size(device)) if workspace is None else workspace
-    described = []
-    for part in _passes(call):
-        variant, (attend, merge) = part.variant, part.kernels()
-        box_tokens = math.gcd(cache.shape[1], variant.tile // variant.cluster)
-        fields = dict(
-            q=q,
-            cache=cache,
-            block_table=call.block_table,
-            seq_lens=call.seq_lens,
-            cu_seqlens=call.cu_seqlens,
-            out=call.out,
-            lse=call.lse,
-            slots=Address(slots, alignment=SLOT_ALIGNMENT),
-            page_bytes=cache.stride(0) * cache.element_size(),
-            table_stride=call.block_table.stride(0),
-            bmm1=_scale_fields(call.bmm1_scale),
-            bmm2=_scale_fields(call.bmm2_scale),
-            batch=len(call.seq_lens),
-            queries=min(call.max_query_len, call.tokens),
-            all_queries=call.tokens,
-            heads=call.heads,
-            fewest_rows=part.fewest_rows,
-            most_rows=part.most_rows,
-            pages=cache.shape[0],
-            page_size=cache.shape[1],
-            box_shift=box_tokens.bit_length() - 1,
-            capacity=call.capacity,
-        )
-        grid = (_block_count(attend, device), 1, 1)
-        maps = dict(cache=_cache_map(cache, box_tokens), queries=_query_map(q, variant))
-        described.append(attend.bind(device, grid, **maps, call=fields))
-        described.append(merge.bind(device, grid, **fields))
-    return described
+    variant, attend, merge = _choose(call)
+    box_tokens = math.gcd(cache.shape[1], variant.tile // variant.cluster)
+    fields = dict(
+        q=q,
+        cache=cache,
+        block_table=call.block_table,
+        seq_lens=call.seq_lens,
+        cu_seqlens=call.cu_seqlens,
+        out=call.out,
+        lse=call.lse,
+        slots=Address(slots, alignment=SLOT_ALIGNMENT),
+        page_bytes=cache.stride(0) * cache.element_size(),
+        table_stride=call.block_table.stride(0),
+        bmm1=_scale_fields(call.bmm1_scale),
+        bmm2=_scale_fields(call.bmm2_scale),
+        batch=len(call.seq_lens),
+        queries=min(call.max_query_len, call.tokens),
+        all_queries=call.tokens,
+        heads=call.heads,
+        pages=cache.shape[0],
+        page_size=cache.shape[1],
+        box_shift=box_tokens.bit_length() - 1,
+        capacity=call.capacity,
+    )
+    grid = (_block_count(attend, device), 1, 1)
+    maps = dict(cache=_cache_map(cache, box_tokens), queries=_query_map(q, variant))
+    return [attend.bind(device, grid, **maps, call=fields), merge.bind(device, grid, **fields)]
 
 
 @functools.cache

@@ -17,13 +17,15 @@ constexpr int CHUNKS = 9, CHUNK_WIDTH = FP8 ? 64 : 128;
 constexpr int CHUNK_BYTES = 8 * CHUNK_WIDTH, GROUP_BYTES = CHUNKS * CHUNK_BYTES;
 constexpr int TILE_BYTES = TILE / 8 * GROUP_BYTES, TOKEN_BYTES = CHUNKS * CHUNK_WIDTH;
 
-// Queries pass through the same ring, as [9 chunks][QUERY_ROWS][64 values].
+// Queries pass through the same ring, as [9 chunks][QUERY_ROWS][64 values]. They then stay in
+// registers, except for the last SHARED_CHUNKS chunks.
 constexpr int QUERY_ROWS = ROWS < TILE ? ROWS : TILE, QUERY_STAGES = (ROWS + TILE - 1) / TILE;
 
 // Softmax weights are [ROWS][TILE] 16-bit values, swizzled at a row's width.
 constexpr int WEIGHT_WIDTH = 2 * TILE;
 
 constexpr int SOFTMAX_WARPS = 4, VALUE_WARPS = 8, WARPS = 16, THREADS = 32 * WARPS;
+constexpr u32 SOFTMAX_BARRIER = 1, VALUE_BARRIERS = 2;  // the latter and the next
 
 // Eight outputs of a row: vector v holds the pairs at 64 (v / 8) + 2 (v % 8) + {0, 16, 32, 48},
 // which is how they fall in a thread's accumulators.
@@ -87,7 +89,6 @@ struct Scale {
 // Bypasses L1, so that a read before the previous kernel has ended leaves nothing stale behind.
 DEVICE int uncached(const volatile int* pointer) { return *pointer; }
 
-// A request with no rows takes no part in a launch.
 struct Request {
   int first_row, rows, length;
 
@@ -104,7 +105,6 @@ struct Call {
   i64 page_bytes, table_stride;
   Scale bmm1, bmm2;
   int batch, queries, all_queries, heads;
-  int fewest_rows, most_rows;  // of the requests that this launch takes
   int pages, page_size, box_shift, capacity;
 
   DEVICE int first_row_of(int request) const {
@@ -114,7 +114,7 @@ struct Call {
     if (index >= batch) return {};
     const int length = clamp(uncached(seq_lens + index), 0, capacity);
     const int first_row = first_row_of(index), rows = first_row_of(index + 1) - first_row;
-    return {first_row, fewest_rows <= rows && rows <= most_rows ? rows : 0, length};
+    return {first_row, max(rows, 0), length};
   }
   DEVICE const int* table_of(int request) const { return block_table + request * table_stride; }
   DEVICE u32* output_of(int row) const { return out + i64(row) * (LATENT / 2); }
@@ -132,39 +132,69 @@ DEVICE void store_output(u32* item_output, int row, int vector, const Vector& v)
 // A request with no tokens gets one wholly masked tile, which yields its zeros.
 DEVICE int tiles_of(int length) { return max(ceil_div(length, TILE), 1); }
 
-// The tiles of one item that a worker takes.
+// The tiles of one item that a worker takes. They are taken downwards, in a circle.
 struct alignas(16) Piece {
-  int length, begin, end;
+  int length, begin, tiles, first_tile;
   int rows_left;  // from the item's first to the request's last
-  int request, first_row, is_last;
+  int request, first_row;
+  bool is_last, has_siblings;  // of the worker's pieces; among the request's items
 
+  DEVICE int tile(int step) const {
+    return first_tile - step + (first_tile - step < begin ? tiles : 0);
+  }
   DEVICE int rows() const { return min(rows_left, WORKER_ROWS); }
-  DEVICE bool is_whole() const { return begin == 0 && end == tiles_of(length); }
+  DEVICE bool is_whole() const { return tiles == tiles_of(length); }
+  DEVICE CachePolicy policy() const { return has_siblings ? EVICT_NORMAL : EVICT_FIRST; }
   DEVICE Slot& slot(const Call& call) const {
     return call.slots[slot_index(blockIdx.x / CLUSTER, begin == 0)];
   }
 };
 
-// A worker's share runs from the start of `Shared::pieces[0]` to a tile of its last item.
+// A worker's share: from a tile of its first item to a tile of its last.
 struct Share {
+  Cut cuts[2];    // for its two slots
+  Request first;  // from the first item's rows on
+  int first_request, begin_tile, first_continues;
   int last_request, last_item_row, end_tile;
-  Cut cuts[2];  // for its two slots
+  int spent;  // the cost of the pieces before the loader's
 
   DEVICE bool exists() const { return end_tile > 0; }
+  DEVICE Piece first_piece() const {
+    return piece(first_request, first, first_continues, begin_tile, 0);
+  }
+
+  // A request's items read the same tiles on different workers. So that they meet in L2, each
+  // starts where a walk down from the request's last tile, begun with the kernel, would be by now.
+  // Pieces that end a share with an item's first tiles are already in step with one another.
+  DEVICE Piece piece(int index, const Request& rest, bool continues, int begin, int elapsed) const {
+    const bool is_last = index == last_request && rest.first_row == last_item_row;
+    const bool has_siblings = continues || rest.rows > WORKER_ROWS;
+    const int all = tiles_of(rest.length), end = is_last ? end_tile : all, tiles = end - begin;
+    int turn = 0;
+    if (has_siblings && (end == all || elapsed == 0))
+      turn = end == all ? u32(elapsed) % tiles : tiles - 1 - u32(all - end - 1) % tiles;
+    return {rest.length, begin, tiles, end - 1 - turn, rest.rows,
+            index, rest.first_row, is_last, has_siblings};
+  }
 };
 
 // A piece takes two stages or more, so the loader is at most three pieces ahead of the values.
 constexpr int PIECES = 4;
-static_assert(STAGES <= 2 * (PIECES - 1));
+static_assert(STAGES < 2 * (PIECES - 1));
 
 struct Shared {
   u8 tiles[STAGES][TILE_BYTES];
-  u8 weights[STAGES][ROWS * WEIGHT_WIDTH];
-  float rescales[STAGES][ROWS];     // what to multiply the output by before adding this tile
+#if SHARED_CHUNKS
+  u8 queries[SHARED_CHUNKS][ROWS * CHUNK_WIDTH];
+#endif
+  u8 weights[STAGES][(SCORE_AHEAD ? 64 : ROWS) * WEIGHT_WIDTH];
+  union {
+    int loads[3][WARPS];           // for finding the share
+    float rescales[STAGES][ROWS];  // what to multiply the output by before adding this tile
+  };
   float normalisers[STAGES][ROWS];  // likewise after it, in a piece's last stage
   Piece pieces[PIECES];             // a ring, handed on with each piece's queries
   Share share;
-  int loads[3][WARPS];       // for finding the share
   u32 must_rescale[STAGES];  // a byte for each softmax warp
   // A stage goes round: the loader fills it, the softmax warps weigh it, the value warps free it.
   Mbarrier filled[STAGES], weighed[STAGES], freed[STAGES];

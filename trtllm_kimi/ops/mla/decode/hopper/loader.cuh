@@ -1,53 +1,71 @@
 // The loader warp: streams each piece's queries, then its tiles, into the ring.
 #pragma once
 
-#include "layout.cuh"
+#include "schedule.cuh"
 
 // Each block of a worker loads this many of a tile's tokens, for all of them.
 constexpr int OWN_TOKENS = TILE / CLUSTER;
+
 constexpr int PREFETCH_TILES = 3;
 
-// One warp starts the first piece's queries and tiles on their way to L2. The piece and its pages
-// may be stale or torn, so all is kept within the tensors, and nothing read here is used later.
-DEVICE void prefetch_first_piece(const Call& call, const Piece& piece) {
-  constexpr u32 TOKENS = 16;  // of which every page holds a multiple
-  const u32 lane = lane_index() * CLUSTER + cluster_rank();
-  if (const u32 row = piece.first_row; lane == 0 && row < call.all_queries * call.heads)
+// These start data on its way to L2, with one warp. The piece and its pages may be stale or torn,
+// so all is kept within the tensors, and nothing read here is used later.
+DEVICE void prefetch_queries(const Call& call, const Piece& piece) {
+  const u32 row = piece.first_row, rows = call.all_queries * call.heads;
+  if (lane_index() + cluster_rank() == 0 && row < rows)
     bulk_prefetch(call.q + i64(row) * TOKEN_BYTES,
-                  min(u32(piece.rows()), call.all_queries * call.heads - row) * TOKEN_BYTES);
-  const u32 token = piece.begin * TILE + lane * TOKENS;
-  if (lane >= PREFETCH_TILES * TILE / TOKENS || token >= piece.length) return;
+                  clamp(piece.rows(), 1, rows - row) * TOKEN_BYTES);
+}
+
+DEVICE void prefetch_tiles(const Call& call, const Piece& piece) {
+  constexpr u32 TOKENS = 16, PARTS = TILE / TOKENS;  // every page holds a multiple of TOKENS
+  const u32 part = lane_index() * CLUSTER + cluster_rank();
+  const int step = part / PARTS;
+  const u32 token = piece.tile(step) * TILE + part % PARTS * TOKENS;
+  if (step >= min(PREFETCH_TILES, piece.tiles) || token >= piece.length) return;
   const u32 page = uncached(call.table_of(piece.request) + token / call.page_size);
   if (page >= call.pages) return;
-  const u8* rows = call.cache + page * call.page_bytes + token % call.page_size * i64(TOKEN_BYTES);
-  bulk_prefetch(rows, TOKENS * TOKEN_BYTES, EVICT_FIRST);
+  const u8* from = call.cache + page * call.page_bytes + token % call.page_size * i64(TOKEN_BYTES);
+  bulk_prefetch(from, TOKENS * TOKEN_BYTES, piece.policy());
 }
+
+// A tile is loaded as boxes that no page's end crosses. Each lane takes one of the next 32.
+struct Box {
+  int page, group;  // of 8 tokens
+
+  static DEVICE u32 step(const Call& call) { return (lane_index() << call.box_shift) / OWN_TOKENS; }
+  static DEVICE u32 offset(const Call& call) {
+    return cluster_rank() * OWN_TOKENS + u32(lane_index() << call.box_shift) % OWN_TOKENS;
+  }
+
+  // Page -1 is out of bounds, so it loads zeros and reads nothing.
+  DEVICE void look_up(const Call& call, const Piece& piece, int first_step) {
+    const int own = first_step + step(call);
+    const u32 token = piece.tile(own) * TILE + offset(call), entry = token / call.page_size;
+    group = (token - entry * call.page_size) / 8;
+    page = own < piece.tiles && token < piece.length ? call.table_of(piece.request)[entry] : -1;
+  }
+};
 
 struct Loader {
   const Call& call;
   const TensorMap &cache, &queries;
   Shared& shared;
+  Box box;  // already looked up for the first piece
   Ring ring;
 
   DEVICE void run() {
-    if (elect_one()) find_end(shared.pieces[0]);
-    for (u32 count = 0;; ++count) {
+    for (u32 count = 0;;) {
       __syncwarp();
       const Piece& piece = shared.pieces[count % PIECES];
       load_queries(piece.first_row + cluster_rank() * ROWS);
-      load_tiles(piece);
+      load_tiles(piece, count == 0);
       if (piece.is_last) break;
-      find_next(piece, shared.pieces[(count + 1) % PIECES]);
+      find_next(piece, shared.pieces[++count % PIECES]);
     }
     // The other block arrives on this one's barriers, so they must outlive its last tile.
 #pragma unroll 1
     for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, ring.advance()) await_free_stage();
-  }
-
-  DEVICE void find_end(Piece& piece) const {
-    const Share& share = shared.share;
-    piece.is_last = piece.request == share.last_request && piece.first_row == share.last_item_row;
-    piece.end = piece.is_last ? share.end_tile : tiles_of(piece.length);
   }
 
   // The request's next item, or else the first of the next request that has rows.
@@ -62,38 +80,41 @@ struct Loader {
       }
     }
     if (lane_index() != __ffs(found) - 1) return;
-    next = {request.length, 0, 0, request.rows, index, request.first_row};
-    find_end(next);
+    shared.share.spent += SETUP_TILES + piece.tiles;
+    next = shared.share.piece(index, request, index == piece.request, 0, shared.share.spent);
   }
 
   DEVICE void await_free_stage() { shared.freed[ring.stage].wait(ring.parity ^ 1); }
 
-  // A tile is loaded as boxes that no page's end crosses. Each lane takes one of the next 32.
-  DEVICE void load_tiles(const Piece& piece) {
-    for (int tile = piece.begin; tile < piece.end;) {
-      const u32 own = lane_index() << call.box_shift;
-      const u32 token = (tile + own / OWN_TOKENS) * TILE + cluster_rank() * OWN_TOKENS + own % OWN_TOKENS;
-      const u32 entry = token / call.page_size, group = (token - entry * call.page_size) / 8;
-      // Page -1 is out of bounds, so it loads zeros and reads nothing.
-      const int page = token < piece.length ? call.table_of(piece.request)[entry] : -1;
-      const int stop = min(tile + (32 << call.box_shift) / OWN_TOKENS, piece.end);
+  // With more than two tiles a block in flight, requests only queue up on their way to L2, where
+  // some SMs get more bandwidth than others. The kernel would end with too few blocks at work.
+  DEVICE void await_turn() {
+    const u32 has_wrapped = ring.stage < 2;
+    shared.filled[ring.stage - 2 + has_wrapped * STAGES].wait(ring.parity ^ has_wrapped);
+  }
+
+  DEVICE void load_tiles(const Piece& piece, bool is_first) {
+    for (int step = 0; step < piece.tiles;) {
+      if (step > 0 || !is_first) box.look_up(call, piece, step);
+      const int own = step + Box::step(call);
+      const int stop = min(step + (32 << call.box_shift) / OWN_TOKENS, piece.tiles);
 #pragma unroll 1
-      for (; tile < stop; ++tile, ring.advance()) {
+      for (; step < stop; ++step, ring.advance()) {
+        if (PACED && step > 0 && !piece.has_siblings) await_turn();
         await_free_stage();
         if (elect_one()) shared.filled[ring.stage].arrive_expecting(TILE_BYTES);
-        if (token / TILE == tile) load_box(token % TILE, page, group);
+        if (step == own) load_box(piece.policy());
         __syncwarp();
       }
     }
   }
 
-  // To token `offset` of the tile, from a group of 8 tokens of a page on.
-  DEVICE void load_box(u32 offset, int page, int group) {
-    const u32 to = shared_address(shared.tiles[ring.stage]) + offset / 8 * GROUP_BYTES;
-    const int corner[] = {0, 0, 0, group, page};
+  DEVICE void load_box(CachePolicy policy) {
+    const u32 to = shared_address(shared.tiles[ring.stage]) + Box::offset(call) / 8 * GROUP_BYTES;
+    const int corner[] = {0, 0, 0, box.group, box.page};
     Mbarrier& filled = shared.filled[ring.stage];
-    if constexpr (CLUSTER == 1) tma_load(to, cache, corner, filled, EVICT_FIRST);
-    else tma_multicast(to, cache, corner, filled, (1 << CLUSTER) - 1, EVICT_FIRST);
+    if constexpr (CLUSTER == 1) tma_load(to, cache, corner, filled, policy);
+    else tma_multicast(to, cache, corner, filled, (1 << CLUSTER) - 1, policy);
   }
 
   DEVICE void load_queries(int first_row) {

@@ -6,6 +6,7 @@
 #include "schedule.cuh"
 
 constexpr int MERGE_WARPS = MERGE_THREADS / 32, MAX_PIECES = MAX_BLOCKS / CLUSTER;
+constexpr int MERGE_UNROLL = MERGE_REGISTERS > 32 ? 2 : 1;
 
 struct MergeShared {
   // [pieces][pitch], where the pitch is the block's vectors rounded up to an odd number.
@@ -31,22 +32,13 @@ struct Merge {
 
   DEVICE int row_of(u32 local) const { return (begin + local) / ROW_VECTORS; }
 
-  DEVICE void run() {
-    if (count <= 0) return;
-    fetch();
-    const float out_scale = call.bmm2.get() / PARTIAL_GAIN;
-    cp_async_wait<0>();
-    __syncthreads();
-    add(out_scale);
-    __syncthreads();
-  }
-
   DEVICE const Slot& slot(int piece) const {
     return call.slots[slot_index(cut.first_worker + piece, piece == 0)];
   }
 
-  // Puts every load in flight at once.
+  // Puts every load in flight at once. `add` waits for them.
   DEVICE void fetch() {
+    if (count <= 0) return;
     constexpr int WORDS = sizeof(Partial) / 16;
     const int rows = row_of(count - 1) - row_of(0) + 1, words = count * WORDS;
     const int shift = floor_log2(max(MERGE_THREADS >> ceil_log2(cut.pieces), 8)), step = 1 << shift;
@@ -63,12 +55,15 @@ struct Merge {
         cp_async<4>(shared_address(shared.log_sums + row * cut.pieces + piece),
                     source.log_sums + row_of(0) + row);
     }
-    cp_async_commit();
   }
 
   // Where there are fewer vectors than threads, several lanes share each one's pieces, and a warp
   // takes `width` vectors. A row that saw no token has only log sums of -inf, and gets 0.
-  DEVICE void add(float out_scale) {
+  DEVICE void add() {
+    cp_async_commit();
+    const float out_scale = call.bmm2.get() / PARTIAL_GAIN;
+    cp_async_wait<0>();
+    __syncthreads();
     const int shift = clamp(ceil_log2(ceil_div(count, MERGE_WARPS)), 0, 5), width = 1 << shift;
     const int lane = lane_index(), first_piece = lane >> shift, step = 32 >> shift;
 #pragma unroll 1
@@ -76,13 +71,13 @@ struct Merge {
       const int local = min(base + (lane & (width - 1)), count - 1);
       const float* log_sums = shared.log_sums + (row_of(local) - row_of(0)) * cut.pieces;
       float top = NO_SCORE, total = 0;
-#pragma unroll 1
+#pragma unroll MERGE_UNROLL
       for (int piece = first_piece; piece < cut.pieces; piece += 2 * step)
         top = fmaxf(fmaxf(top, log_sums[piece]), log_sums[min(piece + step, cut.pieces - 1)]);
 #pragma unroll 1
       for (int bit = width; bit < 32; bit *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, bit));
       Vector sum = {};
-#pragma unroll 1
+#pragma unroll MERGE_UNROLL
       for (int piece = first_piece; piece < cut.pieces; piece += step) {
         const Partial partial = shared.partials[piece * pitch + local];
         const float weight = fast_exp2(log_sums[piece] - top);

@@ -5,10 +5,9 @@
 #include "layout.cuh"
 
 // Loading an item's queries and storing its result cost about this many tiles.
-constexpr int SETUP_TILES = ROWS <= 16 ? 1 : 2;
+constexpr int SETUP_TILES = 2;
 
-// A whole block fills in `shared.share` and the start of its first piece. Each thread looks at a
-// run of requests.
+// A whole block fills in `shared.share`. Each thread looks at a run of requests.
 struct Schedule {
   const Call& call;
   Shared& shared;
@@ -103,8 +102,9 @@ struct Schedule {
 
   DEVICE void begin_at(int index, const Request& request, int item, int tile) const {
     const int skipped = item * WORKER_ROWS;
-    shared.pieces[0] = {request.length, tile, 0, request.rows - skipped,
-                        index,          request.first_row + skipped};
+    Share& share = shared.share;
+    share.first = {request.first_row + skipped, request.rows - skipped, request.length};
+    share.first_request = index, share.begin_tile = tile, share.first_continues = item > 0;
   }
   DEVICE void end_at(int index, const Request& request, int item, int tile) const {
     Share& share = shared.share;

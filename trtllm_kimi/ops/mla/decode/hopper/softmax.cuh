@@ -5,6 +5,7 @@
 #include "layout.cuh"
 
 constexpr int QUERY_STEPS = CHUNKS * CHUNK_WIDTH / 32;
+constexpr int REGISTER_STEPS = (CHUNKS - SHARED_CHUNKS) * CHUNK_WIDTH / 32;
 
 // A weight is 2^(score - reference). The reference moves only when a weight would pass CEILING,
 // near the top of fp16, and then puts the largest at 2^RESTART. So rescaling the output is rare,
@@ -15,6 +16,11 @@ constexpr float CEILING = 32768, RESTART = 7;
 // the matrix units just when this warpgroup turns to its exponentials, and not while it needs them.
 constexpr int HAND_OVER_STEP = QUERY_STEPS * 7 / 9;
 
+// With SCORE_AHEAD, that product's steps are dealt evenly among the tile's pairs of exponentials,
+// and SCORE_AHEAD more turns after the hand-over.
+constexpr int PAIRS = TILE / 4;
+DEVICE constexpr int step_at(int turn) { return turn * QUERY_STEPS / (PAIRS + SCORE_AHEAD); }
+
 struct Softmax {
   const Call& call;
   Shared& shared;
@@ -24,9 +30,11 @@ struct Softmax {
   const u32 lane_offset =
       kept(swizzle<WEIGHT_WIDTH>((16 * warp + lane % 16) * WEIGHT_WIDTH + lane / 16 * 16));
   Ring ring;
-  u32 q[QUERY_STEPS][4];
+  u32 q[REGISTER_STEPS][4];
   float reference[2], sum[2];
   int rows;  // of the piece, from this warp's first on
+  // Counted from the piece's highest tile: those that need a mask, and those above the next.
+  int masked, depth;
 
   DEVICE bool has_rows() const { return rows > 0; }
   DEVICE int row(int half) const { return 16 * warp + 8 * half + lane / 4; }
@@ -45,16 +53,33 @@ struct Softmax {
   }
 
   DEVICE void weigh(const Piece& piece) {
-    const int begin = piece.begin, end = piece.end;
+    const int tiles = piece.tiles;
     const int unmasked_end = (piece.length - later_queries(piece, 0)) / TILE;
+    masked = piece.begin + tiles - unmasked_end, depth = piece.begin + tiles - 1 - piece.first_tile;
     rows = min(piece.rows_left - int(cluster_rank()) * ROWS, ROWS) - 16 * warp;
     take_queries();
-    reference[0] = reference[1] = NO_SCORE, sum[0] = sum[1] = 0;
+    reference[0] = reference[1] = has_rows() ? NO_SCORE : -NO_SCORE, sum[0] = sum[1] = 0;
+    finish(piece, SCORE_AHEAD ? weigh_ahead(piece, tiles) : weigh_in_turn(piece, tiles));
+  }
+
+  DEVICE bool next_is_masked(int tiles) {
+    const bool is_masked = depth < masked;
+    depth = depth + 1 == tiles ? 0 : depth + 1;
+    return is_masked;
+  }
+
+  // Most tiles need neither a mask nor a new reference, and the weights' sums tell if one does.
+  static DEVICE bool overflows(const float (&sums)[2]) {
+    return __any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > CEILING);
+  }
+
+  // Scores a tile, then weighs it. Returns the last stage, which is not yet handed over.
+  DEVICE u32 weigh_in_turn(const Piece& piece, int tiles) {
     u32 held = 0;  // the stage that is weighed but not handed over
     bool is_next_filled = false;
-    for (int tile = begin; tile < end; ++tile) {
+    for (int step = 0; step < tiles; ++step) {
       if (!is_next_filled) {
-        hand_over(held, tile > begin);
+        hand_over(held, step > 0);
         shared.filled[ring.stage].wait(ring.parity);
       }
       float scores[TILE / 2];
@@ -66,33 +91,91 @@ struct Softmax {
       ring.advance();
       is_next_filled = __all_sync(ALL_LANES, shared.filled[ring.stage].has_ended(ring.parity));
       store_rescales(held, {1, 1}, false);
+      const bool is_masked = next_is_masked(tiles);
       wgmma_wait<0>();
       pin(scores);
-      if (has_rows()) weigh_tile(scores, piece, tile, held, tile == begin, tile >= unmasked_end);
+      if (has_rows()) weigh_tile(scores, piece, step, held, is_masked);
+      else if (16 * warp < ROWS) clear_weights(held);
     }
-    if (has_rows()) store_normalisers(piece, held);
-    __syncwarp();
-    hand_over(held);
+    return held;
   }
 
-  // Most tiles need neither a mask nor a new reference, and the weights' sums tell if one does.
-  DEVICE void weigh_tile(float (&scores)[TILE / 2], const Piece& piece, int tile, u32 stage,
-                         bool is_first, bool is_masked) {
+  DEVICE void weigh_tile(float (&scores)[TILE / 2], const Piece& piece, int step, u32 stage,
+                         bool is_masked) {
     float sums[2];
     bool is_done = false;
-    if (!is_first && !is_masked) {
-      store_weights(scores, scale, stage, sums);
-      is_done = !__any_sync(ALL_LANES, fmaxf(sums[0], sums[1]) > CEILING);
+    if (step > 0 && !is_masked) {
+      store_weights(scores, scale, stage, sums, [](int) {});
+      is_done = !overflows(sums);
     }
     if (!is_done) {
 #pragma unroll
       for (float& score : scores) score = __fmul_rn(score, scale);
-      if (is_masked) mask(scores, piece, tile);
-      move_reference(scores, stage);
-      store_weights(scores, 1, stage, sums);
+      weigh_with_care(scores, piece, step, stage, is_masked, sums);
     }
     sum[0] += sums[0], sum[1] += sums[1];
     fence_async_shared();  // the value warps' wgmmas read the weights
+    __syncwarp();
+  }
+
+  // Weighs each tile while it scores the next. That takes a second set of registers for scores,
+  // and holds a tile until the next has come. Warps without rows write zeros.
+  DEVICE u32 weigh_ahead(const Piece& piece, int tiles) {
+    float scores[TILE / 2], scaled[TILE / 2];
+    shared.filled[ring.stage].wait(ring.parity);
+    multiply(scores, 0, QUERY_STEPS);
+    wgmma_commit();
+    for (int step = 0;; ++step) {
+      const u32 held = ring.stage;
+      ring.advance();
+      store_rescales(held, {1, 1}, false);
+      const bool is_masked = next_is_masked(tiles), is_last = step + 1 == tiles;
+      wgmma_wait<0>();
+      pin(scores);
+#pragma unroll
+      for (int i = 0; i < TILE / 2; ++i) scaled[i] = __fmul_rn(scores[i], scale);
+      pin(scaled);
+      float sums[2] = {};
+      bool is_done = false;
+      if (!is_last) {
+        shared.filled[ring.stage].wait(ring.parity);
+        pin(scores);
+        const u64 keys = key_descriptor();
+        wgmma_fence();
+        store_weights(scaled, 1, held, sums,
+                      [&](int pair) { issue(scores, keys, step_at(pair), step_at(pair + 1)); });
+        fence_async_shared();
+        is_done = !has_rows() || (step > 0 && !is_masked && !overflows(sums));
+        hand_over(held, is_done);
+        issue(scores, keys, step_at(PAIRS), QUERY_STEPS);
+        wgmma_commit();
+      }
+      if (!is_done) {
+        if (has_rows()) {
+          weigh_with_care(scaled, piece, step, held, is_masked, sums);
+          fence_async_shared();
+        }
+        __syncwarp();
+        hand_over(held, !is_last);
+      }
+      sum[0] += sums[0], sum[1] += sums[1];
+      if (is_last) return held;
+    }
+  }
+
+  DEVICE void weigh_with_care(float (&scaled)[TILE / 2], const Piece& piece, int step, u32 stage,
+                              bool is_masked, float (&sums)[2]) {
+    if (is_masked) mask(scaled, piece, piece.tile(step));
+    move_reference(scaled, stage);
+    store_weights(scaled, 1, stage, sums, [](int) {});
+  }
+
+  // Products with zeros draw less power than those with leftovers.
+  DEVICE void clear_weights(u32 stage) const {
+#pragma unroll
+    for (int i = 0; i < TILE / 16; ++i)
+      stmatrix(shared_address(shared.weights[stage]) + (lane_offset ^ i * 32), {0u, 0u, 0u, 0u});
+    fence_async_shared();
     __syncwarp();
   }
 
@@ -107,27 +190,56 @@ struct Softmax {
     // Rows past the piece's are another request's, which must not sway this one's reference.
     const u32 own_row = 16 * warp % QUERY_ROWS + min(lane % 16, rows - 1);
     const u32 line = own_row * CHUNK_WIDTH + lane / 16 * 16;
-#pragma unroll
-    for (int step = 0; step < QUERY_STEPS; ++step) {
+    const auto read = [&](u32(&words)[4], int step) {
       const u32 chunk = 32 * step / CHUNK_WIDTH * QUERY_ROWS * CHUNK_WIDTH;
-      q[step][0] = q[step][1] = q[step][2] = q[step][3] = 0;
+      words[0] = words[1] = words[2] = words[3] = 0;
       if (has_rows())
-        ldmatrix(q[step], tile + chunk + swizzle<CHUNK_WIDTH>(line + 32 * step % CHUNK_WIDTH));
+        ldmatrix(words, tile + chunk + swizzle<CHUNK_WIDTH>(line + 32 * step % CHUNK_WIDTH));
+    };
+#if SHARED_CHUNKS
+    // Once every warp's wgmmas have ended, the last piece's queries may be overwritten.
+    named_barrier(SOFTMAX_BARRIER, 32 * SOFTMAX_WARPS);
+#pragma unroll
+    for (int step = 0; step < QUERY_STEPS - REGISTER_STEPS; ++step) {
+      const u32 chunk = shared_address(shared.queries[32 * step / CHUNK_WIDTH]);
+      const u32 to = (16 * warp + lane % 16) * CHUNK_WIDTH + lane / 16 * 16;
+      read(q[step], REGISTER_STEPS + step);
+      stmatrix(chunk + swizzle<CHUNK_WIDTH>(to + 32 * step % CHUNK_WIDTH), q[step]);
     }
+#endif
+#pragma unroll
+    for (int step = 0; step < REGISTER_STEPS; ++step) read(q[step], step);
     fence_async_shared();
-    __syncwarp();
+    if (SHARED_CHUNKS) named_barrier(SOFTMAX_BARRIER, 32 * SOFTMAX_WARPS);
+    else __syncwarp();
 #pragma unroll
     for (int i = 0; i < QUERY_STAGES; ++i, first.advance()) hand_over(first.stage);
   }
 
+  DEVICE u64 key_descriptor() const {
+    const u32 tile = shared_address(shared.tiles[ring.stage]);
+    return opaque(matrix_descriptor<CHUNK_WIDTH>(tile, GROUP_BYTES));
+  }
+
   DEVICE void multiply(float (&scores)[TILE / 2], int first_step, int end_step) {
-    const u64 keys =
-        matrix_descriptor<CHUNK_WIDTH>(shared_address(shared.tiles[ring.stage]), GROUP_BYTES);
+    const u64 keys = key_descriptor();
     wgmma_fence();
+    issue(scores, keys, first_step, end_step);
+  }
+
+  DEVICE void issue(float (&scores)[TILE / 2], u64 keys, int first_step, int end_step) {
+#if SHARED_CHUNKS
+    const u64 queries = opaque(matrix_descriptor<CHUNK_WIDTH>(shared_address(shared.queries)));
+#endif
 #pragma unroll
     for (int step = first_step; step < end_step; ++step) {
-      const u32 offset = 32 * step / CHUNK_WIDTH * CHUNK_BYTES + 32 * step % CHUNK_WIDTH;
-      wgmma_rs<CACHE_TYPE>(scores, q[step], advance(keys, offset), step > 0);
+      const u32 chunk = 32 * step / CHUNK_WIDTH, column = 32 * step % CHUNK_WIDTH;
+      const u64 b = advance(keys, chunk * CHUNK_BYTES + column);
+      if (step < REGISTER_STEPS) wgmma_rs<CACHE_TYPE>(scores, q[step], b, step > 0);
+#if SHARED_CHUNKS
+      const u32 offset = (chunk - (CHUNKS - SHARED_CHUNKS)) * ROWS * CHUNK_WIDTH + column;
+      if (step >= REGISTER_STEPS) wgmma_ss<BF16>(scores, advance(queries, offset), b);
+#endif
     }
   }
 
@@ -169,14 +281,16 @@ struct Softmax {
     if (lane == 0) reinterpret_cast<u8*>(&shared.must_rescale[stage])[warp] = moved;
   }
 
-  // Also sums this thread's weights by row.
+  // Also sums this thread's weights by row. Calls before(pair) ahead of each two exponentials.
+  template <class Before>
   DEVICE void store_weights(const float (&scores)[TILE / 2], float factor, u32 stage,
-                            float (&sums)[2]) {
+                            float (&sums)[2], Before before) {
     const u32 weights = shared_address(shared.weights[stage]);
     u32 packed[4];
 #pragma unroll
-    for (int pair = 0; pair < TILE / 4; ++pair) {
+    for (int pair = 0; pair < PAIRS; ++pair) {
       const int half = pair % 2;
+      before(pair);
       float2 two = make_float2(fast_exp2(fmaf(scores[2 * pair], factor, -reference[half])),
                                fast_exp2(fmaf(scores[2 * pair + 1], factor, -reference[half])));
       packed[pair % 4] = FP8 ? pack_f16(two.x, two.y) : pack_bf16(two.x, two.y);
@@ -186,17 +300,21 @@ struct Softmax {
     }
   }
 
-  DEVICE void store_normalisers(const Piece& piece, int stage) const {
-    const float gain = piece.is_whole() ? out_scale : PARTIAL_GAIN;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float total = lanes_sum<4>(sum[half]);
-      if (lane % 4) continue;
-      shared.normalisers[stage][row(half)] = normaliser(total, gain);
-      const int item_row = cluster_rank() * ROWS + row(half);
-      const float log_sum = reference[half] + fast_log2(total);
-      if (!piece.is_whole()) piece.slot(call).log_sums[item_row] = log_sum;
-      else if (item_row < piece.rows_left) call.store_lse(piece.first_row + item_row, log_sum);
-    }
+  // Hands over the last stage with the rows' normalisers. A lane of each four takes each half.
+  DEVICE void finish(const Piece& piece, u32 stage) {
+    const bool is_whole = piece.is_whole(), is_own = lane % 4 < 2 && has_rows();
+    const float totals[] = {lanes_sum<4>(sum[0]), lanes_sum<4>(sum[1])};
+    const float total = lane % 2 ? totals[1] : totals[0];
+    if (is_own)
+      shared.normalisers[stage][row(lane % 2)] =
+          normaliser(total, is_whole ? out_scale : PARTIAL_GAIN);
+    const int item_row = cluster_rank() * ROWS + row(lane % 2), first_row = piece.first_row;
+    const bool is_wanted = is_own && item_row < piece.rows_left;
+    float* log_sums = piece.slot(call).log_sums;
+    __syncwarp();
+    hand_over(stage);
+    const float log_sum = (lane % 2 ? reference[1] : reference[0]) + fast_log2(total);
+    if (is_wanted && is_whole) call.store_lse(first_row + item_row, log_sum);
+    if (is_wanted && !is_whole) log_sums[item_row] = log_sum;
   }
 };

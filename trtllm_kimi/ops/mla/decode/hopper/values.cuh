@@ -1,37 +1,28 @@
-// The two value warpgroups: O^T[latent, rows] += V^T P^T. Rows lie on wgmma's N axis, so few heads
-// cost little. V passes through registers, where ldmatrix transposes it and E4M3 widens to fp16.
-//
-// Each warp owns one chunk of the latent, as four 16-value slices of four different wgmmas.
+// The two value warpgroups: they add each tile's values, by its weights, to the output.
 #pragma once
 
-#include "layout.cuh"
-
-// A tile takes PRODUCTS wgmmas, in batches of BATCH. Their A operands go round a ring in registers,
-// where a batch's places are refilled once LAG later batches have been issued.
-constexpr int SLICES = 4, PRODUCTS = TILE / 16 * SLICES;
-constexpr int BATCH = ROWS < 64 ? 2 : 1, LAG = ROWS < 64 ? 1 : 2;  // 64 rows are short of registers
+#if SHARED_CHUNKS
+#include "output_direct.cuh"
+#else
+#include "output_transposed.cuh"
+#endif
 
 struct Values {
   const Call& call;
   Shared& shared;
-  const int chunk, lane = lane_index();
-  // This lane's line in a load of two groups of tokens by 32 bytes.
-  const u32 lane_offset = kept(lane / 16 * GROUP_BYTES + chunk * CHUNK_BYTES +
-                               swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16));
+  const int warp, lane = lane_index();
   Ring ring;
-  float out[SLICES][ROWS / 2];
-  u32 operands[OPERANDS][4], bytes[2][4];
+  Output output{shared, warp};
 
   DEVICE void run() {
     for (u32 count = 0, is_last = false; !is_last; ++count) {
-      for (int i = 0; i < QUERY_STAGES; ++i) await_weights(), free_stage();
+      for (int i = 0; i < QUERY_STAGES; ++i)
+        shared.weighed[ring.stage].wait(ring.parity), free_stage();
       const Piece& piece = shared.pieces[count % PIECES];
       sum(piece);
       is_last = piece.is_last;
     }
   }
-
-  DEVICE void await_weights() { shared.weighed[ring.stage].wait(ring.parity); }
 
   DEVICE void free_stage() {
     __syncwarp();
@@ -42,125 +33,45 @@ struct Values {
   }
 
   DEVICE void sum(const Piece& piece) {
-#pragma unroll
-    for (int i = 0; i < SLICES * ROWS / 2; ++i) out[i % SLICES][i / SLICES] = 0;
-    const int length = piece.length, end = piece.end;
-    for (int tile = piece.begin; tile < end; ++tile) {
+    output.clear();
+    // Only the request's last tile can be partly filled.
+    const int last_tile = tiles_of(piece.length) - 1, tiles = piece.tiles;
+    const bool has_gap = piece.begin + tiles > last_tile && piece.length < (last_tile + 1) * TILE;
+    const int above = last_tile - piece.first_tile;
+    const int gap_step = !has_gap ? -1 : above ? tiles - above : 0;
+    for (int step = 0; step < tiles; ++step) {
       shared.filled[ring.stage].wait(ring.parity);
-      if (const int remaining = length - tile * TILE; remaining < TILE) clear_from(remaining);
-      add_tile();
-      if (tile + 1 == end) scale_rows(shared.normalisers[ring.stage]);
+      if (step == gap_step) clear_from(piece.length % TILE);
+      output.add_tile(ring);
+      if (step + 1 == tiles) output.scale_rows(shared.normalisers[ring.stage]);
       free_stage();
     }
     store(piece);
   }
 
-  // A zero weight would not remove a NaN that lies past the end. The softmax warps may be scoring
-  // these tokens meanwhile, but they mask the result.
+  // A zero weight would not remove a NaN that lies past the end. Each warp clears one chunk. The
+  // softmax warps may be scoring these tokens meanwhile, but they mask the result.
   DEVICE void clear_from(int first_token) const {
-    const u32 base = shared_address(shared.tiles[ring.stage]) + chunk * CHUNK_BYTES;
+    const u32 base = shared_address(shared.tiles[ring.stage]) + warp * CHUNK_BYTES;
 #pragma unroll 1
     for (u32 at = first_token * CHUNK_WIDTH + 16 * lane; at < TILE * CHUNK_WIDTH; at += 16 * 32)
       store_shared(base + at / CHUNK_BYTES * GROUP_BYTES + at % CHUNK_BYTES, uint4{});
     fence_async_shared();
-    __syncwarp();
-  }
-
-  DEVICE void scale_rows(const float* factors) {
-#pragma unroll
-    for (int j = 0; j < ROWS / 8; ++j) {
-      const float2 factor = reinterpret_cast<const float2*>(factors)[4 * j + lane % 4];
-#pragma unroll
-      for (int i = 0; i < 4 * SLICES; ++i) out[i / 4][4 * j + i % 4] *= i % 2 ? factor.y : factor.x;
-    }
-  }
-
-  // Reads 32 bytes of 16 tokens, transposed, from the start of a product's slice.
-  DEVICE void read(u32 (&words)[4], int product) const {
-    const u32 groups =
-        shared_address(shared.tiles[ring.stage]) + product / SLICES * 2 * GROUP_BYTES;
-    ldmatrix_trans(words, groups + (lane_offset ^ product % SLICES * (CHUNK_WIDTH / SLICES)));
-  }
-
-  // In E4M3 a read serves two products, and is made one turn ahead. It moves values in pairs, so an
-  // operand's rows g and g + 8 stand for values 2g and 2g + 1.
-  DEVICE void make_operand(int product) {
-    u32(&a)[4] = operands[product % OPERANDS];
-    if constexpr (FP8) {
-      if (product == 0) read(bytes[0], 0);
-      if (product % 2 == 0 && product + 2 < PRODUCTS)
-        read(bytes[(product / 2 + 1) % 2], product + 2);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u32 word = bytes[product / 2 % 2][2 * half + product % 2];
-        e4m3_to_f16(__byte_perm(word, 0, 0x3120), a[2 * half], a[2 * half + 1]);
-      }
-    } else {
-      read(a, product);
-    }
-    pin(a);
-  }
-
-  DEVICE void add_tile() {
-    const u64 weights = matrix_descriptor<WEIGHT_WIDTH>(shared_address(shared.weights[ring.stage]));
-#pragma unroll
-    for (int product = 0; product < OPERANDS; ++product) make_operand(product);
-    await_weights();
-    // The shift drops the bytes of softmax warps that have no rows.
-    if (shared.must_rescale[ring.stage] << (32 - ROWS / 2)) scale_rows(shared.rescales[ring.stage]);
-#pragma unroll
-    for (auto& slice : out) pin(slice);
-#pragma unroll
-    for (int first = 0; first < PRODUCTS; first += BATCH) {
-      wgmma_fence();
-#pragma unroll
-      for (int i = first; i < first + BATCH; ++i)
-        wgmma_rs<WEIGHT_TYPE>(out[i % SLICES], operands[i % OPERANDS],
-                              advance(weights, i / SLICES * 32));
-      wgmma_commit();
-      const int refill = first - LAG * BATCH + OPERANDS;
-      if (refill < OPERANDS || refill >= PRODUCTS) continue;
-      wgmma_wait<LAG>();
-#pragma unroll
-      for (int i = refill; i < refill + BATCH; ++i) make_operand(i);
-    }
-    wgmma_wait<0>();
-#pragma unroll
-    for (auto& slice : out) pin(slice);
-  }
-
-  // Collects the vector of the row in accumulators i and i + 2. In bf16 those are 8 values apart,
-  // so neighbouring lanes trade one for the other's.
-  DEVICE void gather(Vector& v, int i) const {
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice) {
-      float low = out[slice][i], high = out[slice][i + 2];
-      if constexpr (!FP8) {
-        const float traded = __shfl_xor_sync(ALL_LANES, lane & 4 ? low : high, 4);
-        low = lane & 4 ? traded : low, high = lane & 4 ? high : traded;
-      }
-      v[2 * slice] = low, v[2 * slice + 1] = high;
-    }
+    output.sync();
   }
 
   DEVICE void store(const Piece& piece) const {
-    const int g = lane / 4, vector = 8 * chunk + (FP8 ? g : g / 2 + g % 2 * 4);
-    const int first_row = cluster_rank() * ROWS + lane % 4 * 2, rows = piece.rows();
-    const auto for_each_row = [&](auto write) {
-#pragma unroll
-      for (int j = 0; j < ROWS / 4; ++j) {
-        Vector v;
-        gather(v, j / 2 * 4 + j % 2);
-        if (const int row = first_row + j / 2 * 8 + j % 2; row < rows) write(row, v);
-      }
-    };
+    const int first_row = cluster_rank() * ROWS, rows = piece.rows() - first_row;
     if (piece.is_whole()) {
-      u32* output = call.output_of(piece.first_row);
-      for_each_row([&](int row, const Vector& v) { store_output(output, row, vector, v); });
+      u32* to = call.output_of(piece.first_row + first_row);
+      output.for_each_vector([&](int row, int vector, const Vector& v) {
+        if (row < rows) store_output(to, row, vector, v);
+      });
     } else {
-      Slot& slot = piece.slot(call);
-      for_each_row(
-          [&](int row, const Vector& v) { slot.partials[row * ROW_VECTORS + vector].pack(v); });
+      Partial* to = piece.slot(call).partials + first_row * ROW_VECTORS;
+      output.for_each_vector([&](int row, int vector, const Vector& v) {
+        if (row < rows) to[row * ROW_VECTORS + vector].pack(v);
+      });
     }
   }
 };
