@@ -1,6 +1,8 @@
 """MLA decode, ours and the peers', on an `MlaProblem`. Only the peers may plan untimed."""
 
+import dataclasses
 import importlib
+from collections.abc import Sequence
 
 import torch
 
@@ -22,6 +24,21 @@ def ours(problem: MlaProblem) -> Call:
     workspace = torch.empty(workspace_size(device), dtype=torch.uint8, device=device)
     arguments = problem._asdict()
     return lambda: (mla_decode(**arguments, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
+
+
+def apart(contender: Contender) -> Contender:
+    """Put a tiny ordinary kernel before each call, so that it cannot overlap the previous one."""
+
+    def prepare(problem: MlaProblem) -> Call:
+        attend, divider = contender.prepare(problem), torch.zeros(1, device=problem.q.device)
+
+        def call() -> Sequence[torch.Tensor]:
+            divider.neg_()
+            return attend()
+
+        return call
+
+    return dataclasses.replace(contender, prepare=prepare)
 
 
 def _require_hopper(problem: MlaProblem) -> None:

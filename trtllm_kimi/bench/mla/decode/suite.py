@@ -15,6 +15,7 @@ from trtllm_kimi.bench.mla.decode.contenders import (
     FLASH_MLA_FP8,
     FLASHINFER_BF16,
     VLLM_TRITON,
+    apart,
     ours,
 )
 from trtllm_kimi.bench.mla.decode.problem import Shape, mla_case
@@ -51,6 +52,7 @@ def benchmarks() -> list[Benchmark]:
     to_fp8 = ("hopper", FLASH_MLA_FP8.name)
     to_bf16 = [("hopper", peer.name) for peer in bf16_peers]
     against_fp8 = functools.partial(_compare, contenders=with_fp8, ratios=[to_fp8])
+    kept_apart = functools.partial(against_fp8, contenders=[*map(apart, with_fp8)])
     against_fa3 = functools.partial(
         _compare,
         contenders=[*tiers, FLASH_ATTENTION_BF16],
@@ -65,6 +67,12 @@ def benchmarks() -> list[Benchmark]:
             ratios=[to_fp8, *to_bf16, ("triton", VLLM_TRITON.name), ("hopper", "floor")],
         ),
         against_fp8("random", "MLA decode, FP8 cache, random shapes", _cases(random_shapes())),
+        kept_apart("fp8-apart", "MLA decode, FP8 cache, calls kept apart", _cases(SHAPES)),
+        kept_apart(
+            "random-apart",
+            "MLA decode, FP8 cache, random shapes, calls kept apart",
+            _cases(random_shapes()),
+        ),
         against_fp8("ragged", "MLA decode, FP8 cache, ragged batches", _cases(_ragged_shapes())),
         against_fp8("heads", "MLA decode, FP8 cache, other head counts", _cases(_HEAD_COUNTS)),
         against_fp8("chains", "MLA decode, FP8 cache, causal query tokens", _cases(_CHAINS)),
