@@ -10,7 +10,6 @@ from trtllm_kimi.bench import peers
 from trtllm_kimi.bench.comparison import Call, Contender, Unavailable
 from trtllm_kimi.bench.mla.decode.problem import SOFTMAX_SCALE, MlaProblem
 from trtllm_kimi.ops import mla_decode
-from trtllm_kimi.ops.mla.decode.call import workspace_size
 from trtllm_kimi.ops.mla.latent import LATENT_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.tiers import capability, multiprocessor_count
 
@@ -19,11 +18,9 @@ _FLASH_ATTENTION_SPLITS = 32  # vLLM's limit in steps that CUDA graphs can hold
 
 
 def ours(problem: MlaProblem) -> Call:
-    """With a workspace of the caller's, as the attention backend calls it."""
-    device = problem.q.device
-    workspace = torch.empty(workspace_size(device), dtype=torch.uint8, device=device)
+    """Each call allocates its scratch, as FlashMLA's do, so a graph's calls share that memory."""
     arguments = problem._asdict()
-    return lambda: (mla_decode(**arguments, bmm1_scale=SOFTMAX_SCALE, workspace=workspace),)
+    return lambda: (mla_decode(**arguments, bmm1_scale=SOFTMAX_SCALE),)
 
 
 def apart(contender: Contender) -> Contender:
