@@ -106,11 +106,11 @@ struct TokenTile {
   static DEVICE float4* spot(Rows rows, i64 first, int channel, int half) {
     return reinterpret_cast<float4*>(rows.at(first + token(half), channel)) + lane_index() % 4;
   }
-  DEVICE void load(Rows rows, i64 first, int channel, int count, CachePolicy policy) {
+  DEVICE void load(Rows rows, i64 first, int channel, int count) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float4* from = spot(rows, first, channel, i / 4) + i % 4 * 4;
-      const float4 bits = token(i / 4) < count ? load_global(from, policy) : float4{};
+      const float4 bits = token(i / 4) < count ? load_global(from, EVICT_FIRST) : float4{};
       at[i / 4][i % 4] = __builtin_bit_cast(uint4, bits);
     }
   }
@@ -138,7 +138,7 @@ DEVICE void store_operand(FinishShared& shared, const State<0>& state) {
 }
 
 // The piece's tiles go round the warpgroups of its `p.slices` blocks. They go backwards, as L2
-// may still hold what the first launch wrote last. Gates and outputs are not to displace that.
+// may still hold what the first launch wrote last. Whatever passes here is to leave L2 before that.
 DEVICE void finish_outputs(const Params& p, FinishShared& shared, const CutRow& cut, int place,
                            int head, int slice) {
   const int piece = place - cut.first_place, channel = head * HEAD_SIZE;
@@ -159,8 +159,8 @@ DEVICE void finish_outputs(const Params& p, FinishShared& shared, const CutRow& 
   TokenTile queries, offsets, gates;
   const auto load_partials = [&](int tile) {
     const int first = first_of(tile), count = count_of(tile);
-    queries.load(p.partials, p.partial_row(MAP, head, first), 0, count, EVICT_NORMAL);
-    offsets.load(p.partials, p.partial_row(OFFSET, head, first), 0, count, EVICT_NORMAL);
+    queries.load(p.partials, p.partial_row(MAP, head, first), 0, count);
+    offsets.load(p.partials, p.partial_row(OFFSET, head, first), 0, count);
   };
   load_partials(tile);
   store_operand(shared, state);
@@ -168,7 +168,7 @@ DEVICE void finish_outputs(const Params& p, FinishShared& shared, const CutRow& 
 #pragma unroll 1
   for (; tile < tiles; tile += stride) {
     const int first = first_of(tile);
-    if constexpr (NORM) gates.load(p.output_gate, first, channel, end - first, EVICT_FIRST);
+    if constexpr (NORM) gates.load(p.output_gate, first, channel, end - first);
     prefetch_gates(tile + 2 * stride);
     float sums[64];
     const auto entry = [](int h, int i, int j) { return 16 * i + j / 2 * 4 + 2 * h + j % 2; };

@@ -28,17 +28,16 @@ DEVICE int first_channel(const Params& p, int head, int tile) {
 constexpr int LAST_COPIED_INPUT = GATE == LOG_DECAY_FP32 || GATE_PER_HEAD ? QUERIES : GATES;
 DEVICE const float* fp32_gates(const Params& p) { return static_cast<float*>(p.g.data); }
 
-// By one lane. A piece's inputs make way in L2 for the outputs that the second launch will read.
+// By one lane.
 template <int FIRST, int LAST>
 DEVICE void request_tiles(const Params& p, const Task& task, u32 tiles, Cursor at,
                           Mbarrier& landed) {
-  const CachePolicy policy = task.to ? EVICT_FIRST : EVICT_NORMAL;
   landed.arrive_expecting((LAST - FIRST + 1) * 2 * TILE_PITCH);
 #pragma unroll
   for (int i = 2 * FIRST; i < 2 * LAST + 2; ++i)
     tma_load(tiles + tile_offset(i / 2, 0, i % 2 * 8), p.inputs[i / 2],
              {first_channel(p, task.head, i / 2) + i % 2 * 64, first_token(p, task, i / 2, at)},
-             landed, policy);
+             landed);
 }
 
 // Into L2, since the warp will wait for them.
