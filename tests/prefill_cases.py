@@ -15,7 +15,7 @@ PER_TOKEN = ("q", "k", "v", "g", "beta")
 FLAGS = ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
 # Relative L2 error of outputs and states, by activation dtype.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 7e-3}
-# Rounding errors then cancel less. Measured on an H100: 0.66% on Hopper, and 0.77% on Triton.
+# Rounding errors then cancel less. Measured on an H100: 0.69% on Hopper, and 0.77% on Triton.
 PARALLEL_KEYS_TOLERANCE = 9e-3
 BFLOAT16_EPSILON = torch.finfo(torch.bfloat16).eps
 # The range of dt_bias over a head's channels. Under K3's gate, the log decay a token is about

@@ -80,7 +80,7 @@ def test_repeated_key_does_not_break_the_triangular_inverse(tuned_backend, token
     out, pool = run(case)
     expected = [0.99966] + [-0.99933, 0.99933] * (tokens // 2)
     # An output here is what is left of terms twice its size, each rounded to bf16. Measured on an
-    # H100: the worst of 16,384 is 1.05% off on Hopper and 0.61% on Triton, and all are 0.39% off.
+    # H100, Hopper / Triton: the worst of 16,384 is 1.05% / 0.61% off, and the whole 0.27% / 0.39%.
     trace, expected = probe_trace(out), expected[:tokens]
     assert trace == near(expected, tuned_backend, 1.5 * BFLOAT16_EPSILON)
     assert relative_error(torch.tensor(trace), torch.tensor(expected)) < 0.005
