@@ -15,9 +15,11 @@ def save_plot(table: Table, gpu: str, path: Path) -> None:
     figure = Figure(figsize=(max(7.0, 0.95 * len(rows)), 4.2), layout="constrained")
     axes = figure.subplots()
     width = 0.84 / len(table.plotted)
+    ours = {result["contender"] for result in table.details if result["ours"]}
     for index, column in enumerate(table.plotted):
         centres = [at - 0.42 + (index + 0.5) * width for at in range(len(rows))]
-        axes.bar(centres, [_over_floor(row, column) for row in rows], width, label=column)
+        label = f"{column} (ours)" if column in ours else column
+        axes.bar(centres, [_over_floor(row, column) for row in rows], width, label=label)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_yscale("log", base=2)
     axes.set_ylim(bottom=0.8)
