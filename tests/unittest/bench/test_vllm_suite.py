@@ -1,7 +1,11 @@
+import contextlib
+import itertools
+from concurrent.futures import Future
+
 import pytest
 
 from trtllm_kimi.bench.benchmark import Options
-from trtllm_kimi.bench.hosts.vllm import agreement, suite
+from trtllm_kimi.bench.hosts.vllm import agreement, suite, turns
 from trtllm_kimi.bench.hosts.vllm.steps import Step, Timing, covered
 
 
@@ -29,6 +33,29 @@ def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run_or_were_built_l
         "ours: none of our kernels ran; vLLM's log says why",
         "ours: built after warm-up: sum",
     ]
+
+
+def test_turns_compare_engines_on_a_host_whose_speed_drifts(monkeypatch):
+    clock = itertools.count()
+
+    class FakeProcess(contextlib.AbstractContextManager):
+        def __init__(self, plugin):
+            self.cost = 110.0 if plugin else 100.0
+
+        def submit(self, work, *arguments):
+            done = Future()
+            done.set_result(self.cost * (1 + next(clock) // 7 % 3))
+            return done
+
+        def __exit__(self, *error):
+            pass
+
+    monkeypatch.setattr(suite, "new_process", FakeProcess)
+    [benchmark] = [each for each in suite.benchmarks() if each.name == "k3-turns"]
+    _, ours = benchmark.measure(Options("cpu", cases="128 x", contenders="vLLM|ours$")).rows
+    assert next(clock) == 2 * (2 + turns.TURNS)
+    assert ours["vLLM's wall / this"] == pytest.approx(1 / 1.1)
+    assert ours["95% between"] == "0.909 and 0.909"
 
 
 def test_prompts_need_a_checkpoint_and_a_checkpoint_its_config(monkeypatch, tmp_path):

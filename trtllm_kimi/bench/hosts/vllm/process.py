@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,10 +13,15 @@ def in_new_process(
     work: Callable[..., T], *arguments: Any, plugin: bool, variables: Mapping[str, str] = {}
 ) -> T:
     """Return `work(*arguments)` from a new process, in which vLLM keeps its engine."""
+    with new_process(plugin, variables) as process:
+        return process.submit(work, *arguments).result()
+
+
+def new_process(plugin: bool, variables: Mapping[str, str] = {}) -> Executor:
+    """Return such a process, for several pieces of work."""
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **variables}
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _prepare, (plugin, variables)) as process:
-        return process.submit(work, *arguments).result()
+    return ProcessPoolExecutor(1, context, _prepare, (plugin, variables))
 
 
 def _prepare(plugin: bool, variables: Mapping[str, str]) -> None:

@@ -1,14 +1,16 @@
 """Bringing an engine to a kind of step, and timing that step. This runs in the engine's process."""
 
+import contextlib
 import itertools
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _DECODE_TOKENS = 1024  # A request goes on decoding while those after it are prefilled.
+_STEPS = 8  # of a timed run of decodes
 _KDA_KERNELS = re.compile(
     "kda|delta_rule|chunk_gla|recompute_w_u|l2norm|conv1d|conv_state|norm_gated|commit|recoverssm"
     "|initial_states|scatter_states|cache_checkpoints"
@@ -59,10 +61,10 @@ class Timer:
             raise DoesNotFitError("longer than max_model_len")
         if step.requests > self._config.scheduler_config.max_num_seqs:
             raise DoesNotFitError("more requests than max_num_seqs")
-        self._random = np.random.default_rng([step.requests, step.cached, step.new])
         return self._time_prefill(step) if step.new else self._time_decode(step)
 
     def _time_prefill(self, step: Step) -> Timing:
+        self._seed(step)
         block = self._config.cache_config.block_size
         prefix = self._tokens(step.cached // block * block)
         if prefix:
@@ -81,13 +83,20 @@ class Timer:
         return self._measure(prefill, 5 if step.new > 1024 else 21, 1)
 
     def _time_decode(self, step: Step) -> Timing:
+        with self.decoding(step) as decode:
+            decode(_STEPS)
+            return self._measure(lambda: decode(_STEPS), 15, _STEPS)
+
+    @contextlib.contextmanager
+    def decoding(self, step: Step) -> Iterator[Callable[[int], float]]:
+        """Bring the requests to `step`, and yield a function that times so many more steps."""
+        self._seed(step)
         ids = [
             self._add(self._tokens(step.cached), _DECODE_TOKENS, row % 4 if step.ragged else None)
             for row in range(step.requests)
         ]
-        steps = 8
 
-        def decode() -> float:
+        def decode(steps: int) -> float:
             start = time.perf_counter()
             for _ in range(steps):
                 if len(self._engine.step()) != step.requests:
@@ -96,8 +105,7 @@ class Timer:
 
         try:
             self._fill(ids)
-            decode()
-            return self._measure(decode, 15, steps)
+            yield decode
         finally:
             self._engine.abort_request(ids)
             while self._engine.has_unfinished_requests():
@@ -133,6 +141,9 @@ class Timer:
         name = next(self._ids)
         self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens, drafts))
         return name
+
+    def _seed(self, step: Step) -> None:
+        self._random = np.random.default_rng([step.requests, step.cached, step.new])
 
     def _tokens(self, count: int) -> list[int]:
         # The last ids of a real vocabulary are special.

@@ -1,5 +1,6 @@
 """The tables: which engines start, and which steps they time."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -7,7 +8,7 @@ import json
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +16,17 @@ import torch
 
 from trtllm_kimi import SamplingParams
 from trtllm_kimi.bench.benchmark import Benchmark, Options, Row, Table
-from trtllm_kimi.bench.hosts.vllm import agreement, models
-from trtllm_kimi.bench.hosts.vllm.process import in_new_process
+from trtllm_kimi.bench.hosts.vllm import agreement, models, turns
+from trtllm_kimi.bench.hosts.vllm.process import in_new_process, new_process
 from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Step, Timer, Timing
 from trtllm_kimi.commands.prompt_file import read_prompts
 
 _HIT = 67584  # A whole number of vLLM's blocks for each of these models and caches.
 _LONG_DECODE, _WIDE_DECODE, _PREFILL = Step(8, 131072), Step(128, 4096), Step(1, 0, 8192)
+_DECODES = (Step(1, 1024), Step(32, 8192), _WIDE_DECODE, _LONG_DECODE)
 _ALL_STEPS = (
     *(Step(1, 0, 512), _PREFILL, Step(1, 0, 32768), Step(1, _HIT, 64), Step(1, _HIT, 400)),
-    *(Step(1, 1024), Step(32, 8192), _WIDE_DECODE, _LONG_DECODE),
+    *_DECODES,
 )
 _RANK = {
     "load_format": "dummy",
@@ -95,10 +97,37 @@ class RankSteps:
         steps = _chosen(self.steps, options)
         runs: dict[str, Run] = {}
         if options.checkpoint is None and steps:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, "config.json").write_text(json.dumps(self.config()), encoding="utf-8")
-                runs = _run_engines(self.engines, options, (), _RANK | {"model": folder}, steps)
+            with self._arguments() as arguments:
+                runs = _run_engines(self.engines, options, (), arguments, steps)
         return _step_table(self.name, self.title, self.engines, runs)
+
+    @contextlib.contextmanager
+    def _arguments(self) -> Iterator[dict[str, Any]]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.config()), encoding="utf-8")
+            yield _RANK | {"model": folder}
+
+
+class RankTurns(RankSteps):
+    """Wall times of decodes, from engines that are all on the GPU at once."""
+
+    def measure(self, options: Options) -> Table:
+        table = Table(self.name, f"{self.title}, in {turns.TURNS} turns (µs a step)", [])
+        engines = [each for each in self.engines if re.search(options.contenders, each.name)]
+        steps = _chosen(self.steps, options)
+        if options.checkpoint is not None or not steps or not engines:
+            return table
+        torch.cuda.empty_cache()
+        with self._arguments() as arguments, contextlib.ExitStack() as stack:
+            processes = {e.name: stack.enter_context(new_process(e.plugin)) for e in engines}
+            starts = [
+                processes[e.name].submit(turns.start, arguments | e.arguments) for e in engines
+            ]
+            for start in starts:
+                start.result()
+            for step in steps:
+                table.rows += turns.compare(processes, step)
+        return table
 
 
 class CheckpointSteps:
@@ -130,13 +159,14 @@ class CheckpointSteps:
 
 def benchmarks() -> list[Benchmark]:
     both, drafts = (_STOCK, _OURS), (Step(64, 4096), Step(16, 32768, ragged=True))
-    ep8_steps = (Step(1, 0, 512), _PREFILL, _WIDE_DECODE)
+    caches, ep8_steps = (*both, _OURS_FP8), (Step(1, 0, 512), _PREFILL, _WIDE_DECODE)
     linear_steps = (_PREFILL, _WIDE_DECODE, _LONG_DECODE)
     return [
-        RankSteps("k3-tp8", "K3 TP8", models.k3_tp8, (*both, _OURS_FP8), _ALL_STEPS),
+        RankSteps("k3-tp8", "K3 TP8", models.k3_tp8, caches, _ALL_STEPS),
         RankSteps("k3-drafts", "K3 TP8 with three drafts", models.k3_tp8, _DRAFTING, drafts),
         RankSteps("k3-ep8", "K3 EP8", models.k3_ep8, both, ep8_steps),
         RankSteps("linear-tp2", "Kimi Linear TP2", models.kimi_linear_tp2, both, linear_steps),
+        RankTurns("k3-turns", "K3 TP8 with 128 experts", models.k3_few_experts, caches, _DECODES),
         CheckpointSteps("checkpoint"),
         CheckpointSteps("agreement"),
     ]
