@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 from trtllm_kimi import LLM, KvCacheConfig, SamplingParams
 from trtllm_kimi.executor.cross_check import count_leaks, solo_errors
@@ -35,8 +36,11 @@ def output_ids(results):
 
 
 def assert_matches_solo_runs(llm, results):
+    """The solo runs are in float32. In bf16 they would add an error as large as the one tested."""
+    is_exact = llm.args.torch_dtype == torch.float32
+    solo = llm if is_exact else make_llm(llm._model_dir, max_seq_len=llm.args.max_seq_len)
     for index, result in enumerate(results):
-        worst = solo_errors(llm, result).max().item()
+        worst = solo_errors(solo, result).max().item()
         assert worst < ROW_LIMITS[llm.args.device.type], f"request {index} is off by {worst:.3g}"
 
 
