@@ -156,7 +156,8 @@ struct Share {
   Request first;  // from the first item's rows on
   int first_request, begin_tile, first_continues;
   int last_request, last_item_row, end_tile;
-  int spent;  // the cost of the pieces before the loader's
+  int low, high;  // its ends on the line of costs, for inspection: the kernels do not read them
+  int spent;      // the cost of the pieces before the loader's
 
   DEVICE bool exists() const { return end_tile > 0; }
   DEVICE Piece first_piece() const {

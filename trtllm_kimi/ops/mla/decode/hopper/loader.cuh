@@ -6,7 +6,7 @@
 // Each block of a worker loads this many of a tile's tokens, for all of them.
 constexpr int OWN_TOKENS = TILE / CLUSTER;
 
-constexpr int PREFETCH_TILES = 3;
+constexpr int PREFETCH_TILES = 4;
 
 // These start data on its way to L2, with one warp. The piece and its pages may be stale or torn,
 // so all is kept within the tensors, and nothing read here is used later.

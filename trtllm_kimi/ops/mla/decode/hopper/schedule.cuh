@@ -68,8 +68,8 @@ struct Schedule {
     for_each_request([&](int index, const Request& request, int tiles) {
       const int quota = ceil_div(tiles, workers_per_item);
       if (0 <= item && item < request.items() && piece * quota < tiles) {
-        begin_at(index, request, item, piece * quota);
-        end_at(index, request, item, min((piece + 1) * quota, tiles));
+        begin_at(index, request, item, 0, piece * quota);
+        end_at(index, request, item, 0, min((piece + 1) * quota, tiles));
         cut(piece == 0, request, item, worker - piece, ceil_div(tiles, quota));
       }
       item -= request.items();
@@ -89,8 +89,8 @@ struct Schedule {
         const u32 offset = (is_end ? high - 1 - SETUP_TILES : low) - position;
         if (offset >= span) continue;
         const int item = offset / cost, start = position + item * cost + SETUP_TILES;
-        if (is_end) end_at(index, request, item, min(high - start, tiles));
-        else begin_at(index, request, item, max(low - start, 0));
+        if (is_end) end_at(index, request, item, start, min(high - start, tiles));
+        else begin_at(index, request, item, start, max(low - start, 0));
         if (is_end ? start >= low && high < start + tiles : start < low) {
           const int opener = start / quota;
           cut(is_end, request, item, opener, (start + tiles - 1) / quota - opener + 1);
@@ -100,16 +100,18 @@ struct Schedule {
     });
   }
 
-  DEVICE void begin_at(int index, const Request& request, int item, int tile) const {
+  // `start` is where the item's tiles start on the line.
+  DEVICE void begin_at(int index, const Request& request, int item, int start, int tile) const {
     const int skipped = item * WORKER_ROWS;
     Share& share = shared.share;
     share.first = {request.first_row + skipped, request.rows - skipped, request.length};
     share.first_request = index, share.begin_tile = tile, share.first_continues = item > 0;
+    share.low = start + tile;
   }
-  DEVICE void end_at(int index, const Request& request, int item, int tile) const {
+  DEVICE void end_at(int index, const Request& request, int item, int start, int tile) const {
     Share& share = shared.share;
     share.last_request = index, share.last_item_row = request.first_row + item * WORKER_ROWS;
-    share.end_tile = tile;
+    share.end_tile = tile, share.high = start + tile;
   }
   DEVICE void cut(bool opens_item, const Request& request, int item, int opener, int pieces) const {
     const int skipped = item * WORKER_ROWS, rows = min(request.rows - skipped, WORKER_ROWS);
