@@ -21,6 +21,11 @@ if not HAS_GPU:
     interpret_triton()
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the minute-long tests, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.name != "test_cross_compilation.py")
+
+
 def pytest_runtest_setup(item):
     emulated = not HAS_GPU and item.get_closest_marker("emulated")
     needs_hopper = item.get_closest_marker("hopper") and not emulated
