@@ -20,7 +20,7 @@ from trtllm_kimi.hosts.warmup import warm_experts
 from trtllm_kimi.ops import Mxfp4Experts, routed_experts
 
 # The parameters that take the packed tensors, in the order of `Mxfp4Experts`. As parameters they
-# are offloaded, put to sleep and reloaded with the others.
+# are reloaded with the others.
 _PARAMETERS = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale")
 _MOST_WARM_TOKENS = 32768  # Longer calls need no other build.
 

@@ -104,6 +104,9 @@ def experts_refusal(config: Any) -> str | None:
         return "LoRA is on"
     if config.weight_transfer_config is not None or os.environ.get("VLLM_RELOAD_MODE") == "direct":
         return "weights are to be updated in place"
+    if config.offload_config.uva.cpu_offload_gb:
+        # vLLM would take a packed parameter for one that is still in host memory, and leave it.
+        return "weights are offloaded to the CPU"
     if parallel.enable_eplb:
         return "expert load balancing is on"
     exchanges = parallel.enable_expert_parallel and parallel.data_parallel_size > 1

@@ -172,6 +172,18 @@ def test_the_experts_least_width_is_set_where_vllm_reads_it():
     assert f"getattr(config, {name}" in ast.unparse(resolve(f"{K3}.model", "KimiMoE")[1])
 
 
+@pytest.mark.parametrize(
+    "path",
+    ["offload_config.uva.cpu_offload_gb"],
+)
+def test_options_of_modes_that_no_gpu_test_starts_exist(path):
+    assert f"config.{path}" in ast.unparse(OURS["support"])
+    owner = "VllmConfig"
+    for name in path.split("."):
+        fields = (n for n in resolve("vllm.config", owner)[1].body if isinstance(n, ast.AnnAssign))
+        [owner] = [ast.unparse(field.annotation) for field in fields if field.target.id == name]
+
+
 def test_the_fp8_shim_calls_what_vllm_offers():
     offered = methods(lineage(MLA_COMMON, "MLACommonImpl"))
     assert parameters(offered["_concat_k_nope_k_pe"])[1:] == ["k_nope", "k_pe"]
