@@ -107,6 +107,9 @@ def experts_refusal(config: Any) -> str | None:
     if config.offload_config.uva.cpu_offload_gb:
         # vLLM would take a packed parameter for one that is still in host memory, and leave it.
         return "weights are offloaded to the CPU"
+    if config.model_config.enable_cumem_allocator:
+        # Its pool keeps freed blocks until the load ends, and no packed tensor fits one of them.
+        return "sleep mode or its allocator is on"
     if parallel.enable_eplb:
         return "expert load balancing is on"
     exchanges = parallel.enable_expert_parallel and parallel.data_parallel_size > 1

@@ -31,10 +31,11 @@ def k3_on_16_ranks():
     parallel = Fields(tensor_parallel_size=16, data_parallel_size=1, decode_context_parallel_size=1)
     parallel.enable_eplb = parallel.enable_expert_parallel = False
     parallel.all2all_backend = "allgather_reducescatter"
+    model = Fields(hf_text_config=text, dtype=torch.bfloat16, enable_cumem_allocator=False)
     cache = Fields(cache_dtype="fp8", block_size=16)
     cache.mamba_cache_dtype = cache.mamba_ssm_cache_dtype = "auto"
     return Fields(
-        model_config=Fields(hf_text_config=text, dtype=torch.bfloat16),
+        model_config=model,
         cache_config=cache,
         parallel_config=parallel,
         attention_config=Fields(backend=None, backend_per_kind={}),
@@ -71,6 +72,7 @@ def k3_on_16_ranks():
         ({"kernel_config.moe_backend": "marlin"}, "experts", "marlin"),
         ({"weight_transfer_config": Fields()}, "experts", "updated"),
         ({"offload_config.uva.cpu_offload_gb": 60}, "experts", "offloaded"),
+        ({"model_config.enable_cumem_allocator": True}, "experts", "sleep mode"),
         ({"lora_config": Fields()}, "experts", "LoRA"),
         ({"parallel_config.enable_eplb": True}, "experts", "balancing"),
         ({"parallel_config.tensor_parallel_size": 64}, "experts", "multiple of 32"),

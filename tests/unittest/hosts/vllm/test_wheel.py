@@ -174,7 +174,7 @@ def test_the_experts_least_width_is_set_where_vllm_reads_it():
 
 @pytest.mark.parametrize(
     "path",
-    ["offload_config.uva.cpu_offload_gb"],
+    ["offload_config.uva.cpu_offload_gb", "model_config.enable_cumem_allocator"],
 )
 def test_options_of_modes_that_no_gpu_test_starts_exist(path):
     assert f"config.{path}" in ast.unparse(OURS["support"])
