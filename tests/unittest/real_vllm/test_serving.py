@@ -76,6 +76,17 @@ def test_goldens(golden, tmp_path, arguments, variables, change):
     assert (run["drafts"] > 0) == ("speculative_config" in arguments)
 
 
+def test_goldens_on_a_cache_that_vllm_sizes_itself(golden, tmp_path):
+    """By default, graphs are captured with only the null block mapped, and the pools are rebound.
+
+    vLLM sizes this cache from the free memory of the GPU, so run it with no other engine there.
+    """
+    sizing = {"kv_cache_memory_bytes": None, "enable_extensible_kv_cache": True}
+    arguments = FP8 | sizing | {"gpu_memory_utilization": 0.2}
+    run = assert_goldens_are_served(golden, tmp_path, arguments)
+    assert_ours_served(run, golden, arguments)
+
+
 def test_prefix_hits_and_preemption_agree_with_stock_vllm(golden, tmp_path):
     # With every expert chosen, rounding cannot change a route.
     folder = copy_golden(golden, tmp_path, num_experts_per_token=8)
