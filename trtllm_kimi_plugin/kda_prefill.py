@@ -26,7 +26,7 @@ _HINTS = (
 )  # fmt: skip
 _INDEXING_HINTS = (
     "state_indices", "has_initial_states", "cu_seqlens", "num_sequences", "num_tokens",
-    "chunk_indices",
+    "chunk_indices", "chunk_size",
 )  # fmt: skip
 _CONV_ARGUMENTS = (
     "packed_conv", "cu_seqlens", "slot_indices", "has_init", "conv_pool", "mamba_metadata",

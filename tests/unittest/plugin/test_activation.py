@@ -6,6 +6,7 @@ import inspect
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -218,13 +219,20 @@ def test_a_mismatch_leaves_that_part_to_the_host(
     assert any(why in verdict for _, verdict in plugin_report())
 
 
-def test_a_launch_flag_on_the_hosts_decode_keeps_ours(monkeypatch):
-    """`enable_pdl` [530b167f]."""
-    from tensorrt_llm._torch.modules.kimi_kda._kda_decode import run_kda_decode_fusion_cuda as run
-
-    flag = inspect.Parameter("enable_pdl", inspect.Parameter.KEYWORD_ONLY, default=True)
-    signature = inspect.Signature([*inspect.signature(run).parameters.values(), flag])
-    monkeypatch.setattr(run, "__signature__", signature, raising=False)
+@pytest.mark.parametrize(
+    ("symbol", "name", "default"),
+    [
+        ("_kda_decode.run_kda_decode_fusion_cuda", "enable_pdl", True),  # [530b167f]
+        ("_kda_kernels.KDAKernelDispatch.can_use_indexed_prefill", "chunk_size", 64),  # [dcbb70f5]
+    ],
+)
+def test_a_parameter_that_only_schedules_the_hosts_kernel_keeps_ours(
+    monkeypatch, symbol, name, default
+):
+    function = pkgutil.resolve_name(f"{KDA}.{symbol}")
+    added = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+    signature = inspect.Signature([*inspect.signature(function).parameters.values(), added])
+    monkeypatch.setattr(function, "__signature__", signature, raising=False)
     assert activate() == EVERYTHING
 
 
