@@ -7,13 +7,13 @@ from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes
 from trtllm_kimi.hosts.usage import log_usage
 from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 
-_ENGINE = ("_torch.pyexecutor.model_engine", "PyTorchModelEngine")
+_MODULE = "_torch.pyexecutor.model_engine"
 _MARK = "reports_trtllm_kimi_kernels"
 
 
 def check() -> None:
     """Raise `HostMismatchError` unless the host's engine has a warm-up to follow."""
-    require_attributes(find(*_ENGINE), ("warmup",))
+    require_attributes(_engine_class(), ("warmup",))
 
 
 def report_after_warm_up(rank: int) -> None:
@@ -23,7 +23,7 @@ def report_after_warm_up(rank: int) -> None:
     except HostMismatchError as mismatch:
         TENSORRT_LLM.leave("the kernel report", mismatch)
         return
-    engine_class = find(*_ENGINE)
+    engine_class = _engine_class()
     hosts_warmup = engine_class.warmup
     if hasattr(hosts_warmup, _MARK):
         return
@@ -36,3 +36,11 @@ def report_after_warm_up(rank: int) -> None:
 
     setattr(warmup, _MARK, True)
     engine_class.warmup = warmup
+
+
+def _engine_class() -> Any:
+    # A host with both names has `ModelEngine` as an abstract base, whose warm-up never runs.
+    try:
+        return find(_MODULE, "PyTorchModelEngine")
+    except HostMismatchError:
+        return find(_MODULE, "ModelEngine")

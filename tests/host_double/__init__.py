@@ -21,11 +21,17 @@ class Revision:
     plus_prepends: bool = False  # Otherwise "+name" in TLLM_FMHA_LIBS keeps the registry's order.
     has_private_hooks: bool = True
     backends: str = "_torch.attention.backends"
+    engine: str = "ModelEngine"  # [00458fc2]
     mixer: type = kda.Mixer
     sm: int = 90
 
 
-OLDER = Revision(normalises_qk=False, has_private_hooks=False, backends="_torch.attention_backend")
+OLDER = Revision(
+    normalises_qk=False,
+    has_private_hooks=False,
+    backends="_torch.attention_backend",
+    engine="PyTorchModelEngine",  # [#57370286222]
+)
 NEWER = Revision(plus_prepends=True)
 SNAPSHOTS = Revision(mixer=kda_branches.SnapshotMixer)
 CONV_HOOK = Revision(mixer=kda_branches.ConvHookMixer, normalises_qk=False)

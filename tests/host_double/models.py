@@ -20,7 +20,13 @@ class KimiK3InputProcessor: ...
 class KimiK25VisionModel: ...
 
 
-class PyTorchModelEngine:
+class _AbstractEngine:
+    """Where the engine is `PyTorchModelEngine`, this is `ModelEngine` [#57370286222]."""
+
+    def warmup(self, resource_manager): ...
+
+
+class _Engine(_AbstractEngine):
     """The executor calls `warmup` once the model is loaded [00458fc2]."""
 
     def __init__(self, engine):
@@ -155,7 +161,8 @@ def symbols(table, revision):
             "KimiK25VisionModel": KimiK25VisionModel,
         },
         "_torch.pyexecutor.model_engine": {
-            "PyTorchModelEngine": type("PyTorchModelEngine", (PyTorchModelEngine,), {})
+            "ModelEngine": type("ModelEngine", (_AbstractEngine,), {}),
+            revision.engine: type(revision.engine, (_Engine,), {}),
         },
         "_torch.models.modeling_kimi_k3_vl": {
             "KimiK3ForConditionalGeneration": KimiK3ForConditionalGeneration,

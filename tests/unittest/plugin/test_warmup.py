@@ -7,7 +7,7 @@ import pkgutil
 import pytest
 import torch
 
-from tests.host_double import CONV_HOOK, NEWER, SNAPSHOTS
+from tests.host_double import CONV_HOOK, NEWER, OLDER, SNAPSHOTS
 from tests.host_double.decoder import Decoder
 from tests.host_double.engine import PADDING, Config, Engine
 from tests.host_double.worker import STAGE_OPS, reported_kernels
@@ -50,10 +50,10 @@ def small_cases(monkeypatch):
     monkeypatch.setattr(warmup, "MLA_BATCHES_AND_TOKENS", ((2, 100),))
 
 
-def host_warm_up(engine):
-    from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
+def host_warm_up(engine, revision=NEWER):
+    from tensorrt_llm._torch.pyexecutor import model_engine
 
-    return PyTorchModelEngine(engine).warmup(None)
+    return getattr(model_engine, revision.engine)(engine).warmup(None)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -85,6 +85,18 @@ def test_the_report_counts_the_hosts_calls_and_not_the_self_checks(small_cases, 
         "trtllm_kimi kernel calls, rank 0: attention_residual (reference 16), "
         "kda_prefill (reference 6), mla_decode (reference 1), routed_experts (reference 6)"
     ]
+
+
+@pytest.mark.parametrize(
+    ("host", "revision"),
+    [(NEWER, NEWER), (OLDER, OLDER)],
+    ids=["newer", "older"],
+    indirect=["host"],
+)
+def test_the_report_follows_the_engine_under_either_name(small_cases, caplog, revision):
+    os.environ["TRTLLM_KIMI_STRICT"] = "1"
+    host_warm_up(Engine(Config("DeepseekV3ForCausalLM", mla_layers=1)), revision)
+    assert reported_kernels(caplog.text) == {"mla_decode": {"reference"}}
 
 
 def test_the_report_shows_a_part_that_is_installed_but_never_runs(caplog):
