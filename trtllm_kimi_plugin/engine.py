@@ -1,10 +1,12 @@
-"""The line that says which kernels ran. The host has no hook for the end of its warm-up."""
+"""A look at the cache before the host's warm-up, which has no hooks, and a report after it."""
 
 import functools
 from typing import Any
 
 from trtllm_kimi.hosts.interface import HostMismatchError, require_attributes
+from trtllm_kimi.hosts.settings import variable
 from trtllm_kimi.hosts.usage import log_usage
+from trtllm_kimi_plugin import hopper
 from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 
 _MODULE = "_torch.pyexecutor.model_engine"
@@ -16,7 +18,7 @@ def check() -> None:
     require_attributes(_engine_class(), ("warmup",))
 
 
-def report_after_warm_up(rank: int) -> None:
+def wrap_warm_up(rank: int) -> None:
     """Wrap the warm-up of this worker's engines, once."""
     try:
         check()
@@ -29,8 +31,13 @@ def report_after_warm_up(rank: int) -> None:
         return
 
     @functools.wraps(hosts_warmup)
-    def warmup(*args: Any, **kwargs: Any) -> Any:
-        result = hosts_warmup(*args, **kwargs)
+    def warmup(engine: Any, resource_manager: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resource_manager is not None and getattr(engine.model, "is_k3_on_flash_mla", False):
+            kind = find("_torch.pyexecutor.resource_manager", "ResourceManagerType")
+            reason = f"{variable('mla_decode')} is off, or the log names an interface mismatch"
+            cache_manager = resource_manager.get_resource_manager(kind.KV_CACHE_MANAGER)
+            hopper.refuse_flash_mla(cache_manager, reason)
+        result = hosts_warmup(engine, resource_manager, *args, **kwargs)
         log_usage(rank)
         return result
 

@@ -15,7 +15,7 @@ from trtllm_kimi.log import warn_once
 from trtllm_kimi.ops.mla.decode import mla_decode
 from trtllm_kimi.ops.mla.latent import FP8, LATENT_DIM, ROPE_DIM, ROW_DIM
 from trtllm_kimi.ops.runtime.checks import check_tensor
-from trtllm_kimi_plugin import fmha_support
+from trtllm_kimi_plugin import fmha_support, hopper
 from trtllm_kimi_plugin.host import TENSORRT_LLM, find
 
 _NAME = "trtllm_kimi"
@@ -54,9 +54,11 @@ class MlaDecode:
             reason = reason or self._refusal(q, metadata, forward_args)
         except (AttributeError, RuntimeError, TypeError, ValueError) as mismatch:
             # Instance attributes, buffers and a native signature can be checked no sooner.
+            _refuse_flash_mla(metadata, str(mismatch))
             TENSORRT_LLM.leave("mla_decode", mismatch)
             return False
         if reason is not None:
+            _refuse_flash_mla(metadata, reason)
             warn_once(f"trtllm_kimi: leaving MLA decode calls to TensorRT-LLM: {reason}")
         return reason is None
 
@@ -180,6 +182,11 @@ def withdraw() -> None:
     kept = [each for each in entries if not _names_ours(each) or (is_registered and each[0] == "-")]
     if kept != entries:
         os.environ[_LIBRARIES_VARIABLE] = ",".join(kept)
+
+
+def _refuse_flash_mla(metadata: Any, reason: str) -> None:
+    if getattr(metadata, "enable_flash_mla", False):
+        hopper.refuse_flash_mla(metadata.kv_cache_manager, reason)
 
 
 def _listed_libraries() -> list[str]:

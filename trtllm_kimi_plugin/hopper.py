@@ -40,6 +40,19 @@ def refuse_blackwell_options(model_config: Any) -> None:
         )
 
 
+def refuse_flash_mla(cache_manager: Any, reason: str) -> None:
+    """Raise `ValueError` if FlashMLA, the host's MLA decode on Hopper, would misread this cache.
+
+    It takes its page table from the first group of layers. In K3's cache those are the recurrent
+    ones, which have no pages, so every request would attend to page 0 and nothing would fail.
+    """
+    if getattr(cache_manager, "ssm_layer_group_id", None) is not None:
+        raise ValueError(
+            "Kimi K3 on Hopper needs trtllm_kimi's MLA decode, because TensorRT-LLM's FlashMLA "
+            f"reads the wrong pages of a hybrid cache. Ours cannot run: {reason}."
+        )
+
+
 def check() -> None:
     """Raise `HostMismatchError` unless `prepare` finds all that it changes."""
     experts.check_loading()

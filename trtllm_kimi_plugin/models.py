@@ -126,12 +126,14 @@ def _subclass(base: Any, is_k3: bool) -> type:
             if is_k3:
                 _before_k3(activation, model_config)
             # Each attention layer lists its FMHA libraries as it is built.
-            if not activation.attempt("mla_decode", fmha.enable):
+            if not (has_our_mla := activation.attempt("mla_decode", fmha.enable)):
                 fmha.withdraw()
             super().__init__(model_config, *args, **kwargs)
             if is_k3:
                 _after_k3(activation, self)
-            engine.report_after_warm_up(rank)
+            # Whether that is safe depends on the cache manager, which is built after the model.
+            self.is_k3_on_flash_mla = is_k3 and hopper.is_hopper() and not has_our_mla
+            engine.wrap_warm_up(rank)
             activation.log(rank)
 
     Model.__name__ = Model.__qualname__ = base.__name__

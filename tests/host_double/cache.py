@@ -97,6 +97,28 @@ class KVCacheManagerV2(_Manager):
         return 2**21 if self.pages.is_cuda else self.blocks
 
 
+class MambaHybridCacheManagerV2(KVCacheManagerV2):
+    """K3's default [00458fc2]. The real FlashMLA cannot read it, though the double's fallback can.
+
+    `prepare_flash_mla` takes its page ids from layer group 0 and turns invalid ones into page 0
+    [00458fc2]. That group holds the recurrent states [#75670826885, #68306593294], which have no
+    page ids [#56110144456]. `attentionOp.cpp` gives FlashMLA this table [#57623691929].
+    """
+
+    ssm_layer_group_id = 0
+
+
+class ResourceManagerType(enum.Enum):
+    KV_CACHE_MANAGER = enum.auto()
+
+
+class ResourceManager:
+    """What the engine's `warmup` is given [00458fc2]."""
+
+    def __init__(self, resource_managers):
+        self.get_resource_manager = resource_managers.get
+
+
 def build_trtllm_gen_kv_cache_metadata(
     host_kv_cache_pool_pointers, host_kv_cache_pool_mapping, kv_cache_block_offsets, layer_idx,
     num_kv_heads, tokens_per_block, head_dim, kv_factor, total_num_blocks, kv_cache_quant_mode,
@@ -121,7 +143,10 @@ def _wrap(address, size, device):
 
 
 SYMBOLS = {
-    "_torch.pyexecutor.resource_manager": {"KVCacheManager": KVCacheManager},
+    "_torch.pyexecutor.resource_manager": {
+        "KVCacheManager": KVCacheManager,
+        "ResourceManagerType": ResourceManagerType,
+    },
     "_torch.pyexecutor.kv_cache.kv_cache_manager_v2": {"KVCacheManagerV2": KVCacheManagerV2},
     "_torch.pyexecutor.kv_cache.mamba_cache_manager.common": {"MambaLayerCache": MambaLayerCache},
     "bindings": {"DataType": DataType},

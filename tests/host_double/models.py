@@ -30,7 +30,7 @@ class _Engine(_AbstractEngine):
     """The executor calls `warmup` once the model is loaded [00458fc2]."""
 
     def __init__(self, engine):
-        self.engine = engine
+        self.engine, self.model = engine, engine.model
 
     def warmup(self, resource_manager=None):
         self.engine.step({0: 4})

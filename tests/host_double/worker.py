@@ -6,6 +6,7 @@ import torch
 
 from tests import host_double
 from tests.host_double.attention import FallbackFmha
+from tests.host_double.cache import ResourceManager, ResourceManagerType
 from tests.host_double.engine import Config, Engine
 from tests.host_double.kda import KimiK3MambaMetadata
 from trtllm_kimi.ops.runtime.tiers import record_tiers
@@ -25,6 +26,13 @@ def active_parts(model):
         "step plan": model.mamba_metadata_cls is not KimiK3MambaMetadata,
     }
     return {part for part, is_changed in changed.items() if is_changed}
+
+
+def host_warm_up(engine, revision=host_double.NEWER):
+    from tensorrt_llm._torch.pyexecutor import model_engine
+
+    resources = ResourceManager({ResourceManagerType.KV_CACHE_MANAGER: engine.manager})
+    return getattr(model_engine, revision.engine)(engine).warmup(resources)
 
 
 def reported_kernels(log):

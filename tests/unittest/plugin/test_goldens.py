@@ -51,7 +51,7 @@ def assert_kernels(taken, ops, device):
 
 @pytest.mark.parametrize("switch", ["on", "off"])
 def test_k3_gives_its_logits_and_tokens(shared_dir, device, fp8, switch):
-    """Prompts are cut across mixed steps. With every op off, K3 runs on the host's own."""
+    """Prompts are cut across mixed steps. With every op off, K3 runs on the double's own."""
     os.environ |= {variable(op): switch for op in OPS}
     decoder, golden = load(shared_dir / "golden" / "kimi-k3-tiny", device, fp8)
     cases = range(6) if device == "cuda" else (1, 4)

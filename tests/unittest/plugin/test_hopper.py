@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from tests.host_double import BLACKWELL
-from tests.host_double.engine import Config, Mapping, QuantConfig, construct
+from tests.host_double.cache import MambaHybridCacheManagerV2
+from tests.host_double.engine import Config, Engine, Mapping, QuantConfig, construct
 from tests.host_double.modeling import modeling
 from tests.host_double.moe import QuantAlgo, dequantize, situ
+from tests.host_double.worker import host_warm_up
 from tests.numerics import relative_error
 from trtllm_kimi.ops.runtime.tiers import Tier, record_tiers
 
@@ -21,6 +23,7 @@ CONFIG = Config(
     kda_layers=1, moe_layers=1, experts=4, latent_size=160, expert_size=192, situ_betas=(3.0, 2.0),
     max_tokens=16,
 )  # fmt: skip
+HYBRID = Config(kda_layers=1, mla_layers=1, manager=MambaHybridCacheManagerV2)
 MATRICES = ("w1", "w3", "w2")
 
 
@@ -145,6 +148,42 @@ def test_blackwell_keeps_its_formats_backends_and_fused_residuals(plugin, caplog
     assert modeling()._K3_DEFAULT_ROUTED_QUANT_ALGO is QuantAlgo.W4A8_MXFP4_MXFP8
     assert modeling()._FUSED_ATTN_RES_ENABLED
     assert "leaving experts to TensorRT-LLM: they are not W4A16" in caplog.text
+
+
+def test_our_mla_decode_serves_the_hybrid_cache(plugin):
+    with record_tiers() as taken:
+        host_warm_up(Engine(HYBRID))
+    assert "mla_decode" in taken
+
+
+@pytest.mark.parametrize(
+    "variables", [{"TRTLLM_KIMI_MLA_DECODE": "off"}, {"TLLM_FMHA_LIBS": "-trtllm_kimi"}]
+)
+def test_without_our_mla_decode_the_warm_up_stops(plugin, variables):
+    os.environ |= variables
+    with pytest.raises(ValueError, match=r"FlashMLA reads the wrong pages.*TRTLLM_KIMI_MLA_DECODE"):
+        host_warm_up(Engine(HYBRID))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "why"),
+    [("beam_width", 2, "beam search"), ("kv_lens_cuda_runtime", torch.zeros(8), "int32")],
+    ids=["declined", "mismatch"],
+)
+def test_a_call_that_we_cannot_serve_is_not_left_to_flash_mla(plugin, name, value, why):
+    engine = Engine(HYBRID)
+    setattr(engine.metadata, name, value)
+    with pytest.raises(ValueError, match=f"FlashMLA reads the wrong pages.*{why}"):
+        engine.step(generations=(0,))
+
+
+@pytest.mark.parametrize("host", [BLACKWELL], indirect=True, ids=[""])
+@pytest.mark.parametrize("switch", ["on", "off"])
+def test_blackwell_may_leave_mla_on_the_hybrid_cache_to_the_host(plugin, switch):
+    os.environ["TRTLLM_KIMI_MLA_DECODE"] = switch
+    engine = Engine(HYBRID)
+    engine.metadata.enable_flash_mla, engine.metadata.beam_width = False, 2
+    assert all(output.isfinite().all() for output in host_warm_up(engine))
 
 
 def test_a_later_model_with_residuals_off_gets_the_hosts_functions_back(plugin):

@@ -10,7 +10,7 @@ import torch
 from tests.host_double import CONV_HOOK, NEWER, OLDER, SNAPSHOTS
 from tests.host_double.decoder import Decoder
 from tests.host_double.engine import PADDING, Config, Engine
-from tests.host_double.worker import STAGE_OPS, reported_kernels
+from tests.host_double.worker import STAGE_OPS, host_warm_up, reported_kernels
 from trtllm_kimi.hosts import usage, warmup
 from trtllm_kimi.model.random_checkpoint import SMALL, write_random_checkpoint
 from trtllm_kimi.ops.runtime import loaded_kernels
@@ -48,12 +48,6 @@ def small_cases(monkeypatch):
     monkeypatch.setattr(warmup, "PREFILL_LENGTHS", ((3, 2),))
     monkeypatch.setattr(warmup, "DECODE_BATCHES", (2,))
     monkeypatch.setattr(warmup, "MLA_BATCHES_AND_TOKENS", ((2, 100),))
-
-
-def host_warm_up(engine, revision=NEWER):
-    from tensorrt_llm._torch.pyexecutor import model_engine
-
-    return getattr(model_engine, revision.engine)(engine).warmup(None)
 
 
 @pytest.mark.parametrize("op", OPS)
