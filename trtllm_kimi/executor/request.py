@@ -41,6 +41,11 @@ class CompletionOutput:
     prompt_logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
 
+    @property
+    def length(self) -> int:
+        """The number of generated tokens."""
+        return len(self.token_ids)
+
 
 @dataclass
 class RequestOutput:

@@ -48,6 +48,7 @@ def test_a_script_runs_as_it_is(model_dir, capsys):
     assert [(r.request_id, r.finished, r.outputs[0].index) for r in results] == [
         (count, True, 0) for count in (1, 2, 3)
     ]
+    assert plain.outputs[0].length == 2
 
 
 def test_graphs_end_at_their_own_max_batch_size():
