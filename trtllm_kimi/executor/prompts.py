@@ -74,6 +74,11 @@ def make_requests(
             _check_in_vocabulary("end id", [max(sampling.end_id or 0, 0)], config.vocab_size)
             stops = StopStrings(sampling.stop, tokenizer) if sampling.stop else None
             requests.append(Request(token_ids, sampling, max_seq_len, config.end_ids, stops))
+            if len(requests[-1].banned_ids(0)) == config.vocab_size:
+                raise ValueError(
+                    f"min_tokens ({sampling.min_tokens}) leaves no token to choose: "
+                    f"all {config.vocab_size} of the vocabulary are stop or end ids"
+                )
             if check_fits is not None:
                 check_fits(requests[-1])
         except ValueError as error:

@@ -102,6 +102,17 @@ def test_end_id_ends_the_request_but_not_before_min_tokens(llm, greedy):
     torch.testing.assert_close(logits, greedy.generation_logits[: first + 1], atol=1e-4, rtol=0)
 
 
+def test_min_tokens_may_not_ban_the_whole_vocabulary(llm):
+    all_but_the_end = range(257)
+    with pytest.raises(ValueError, match=r"prompt 0: min_tokens \(1\) leaves no token to choose"):
+        llm.generate(PROMPT, SamplingParams(min_tokens=1, stop_token_ids=all_but_the_end))
+    params = [
+        SamplingParams(stop_token_ids=all_but_the_end),
+        with_logits(1, min_tokens=1, stop_token_ids=all_but_the_end),
+    ]
+    assert output_ids(llm.generate([PROMPT] * 2, params)) == [[], [257]]
+
+
 def test_a_stop_string_ends_the_request_and_is_left_out(llm, greedy):
     pytest.importorskip("transformers")
     text = bytes(greedy.token_ids).decode()
