@@ -110,6 +110,11 @@ class SamplingParams(_Settings):
     def _list_stops(cls, stop: Any) -> Any:
         return (stop,) if isinstance(stop, str) else stop
 
+    @field_validator("logprobs", "prompt_logprobs", mode="before")
+    @classmethod
+    def _count_flags(cls, count: Any) -> Any:
+        return (1 if count else None) if isinstance(count, bool) else count
+
 
 class KvCacheConfig(_Settings):
     """The latent pages, the recurrent states and prefix reuse."""

@@ -168,6 +168,12 @@ def test_text_and_chats_in_dictionaries(llm):
     assert chat.outputs[0].text == bytes(chat.outputs[0].token_ids).decode()
 
 
+@pytest.mark.parametrize("name", ["logprobs", "prompt_logprobs"])
+def test_logprobs_may_be_a_flag(name):
+    assert SamplingParams(**{name: False}) == SamplingParams()
+    assert SamplingParams(**{name: True}) == SamplingParams(**{name: 1})
+
+
 def assert_scores(entries, logits, tokens, top):
     for entry, row, token in zip(entries, logits.double(), tokens, strict=True):
         logprobs = row - row.exp().sum().log()
