@@ -1,6 +1,6 @@
 """TensorRT-LLM's options that we do not have, and the values at which they ask for nothing new.
 
-Every option also takes None, which leaves it unset there.
+Every option also takes None, which leaves it unset there, and an empty list.
 """
 
 import difflib
@@ -25,7 +25,7 @@ SAMPLING: Options = {
     **_only(
         0,
         """presence_penalty frequency_penalty length_penalty min_p no_repeat_ngram_size
-        beam_search_diversity_rate""",
+        beam_search_diversity_rate prompt_ignore_length""",
     ),
     **_only(
         False,
@@ -50,16 +50,23 @@ LLM: Options = {
     **_only(
         1,
         """tensor_parallel_size pipeline_parallel_size context_parallel_size max_beam_width
-        moe_tensor_parallel_size moe_expert_parallel_size moe_cluster_parallel_size
         stream_interval""",
     ),
-    **_only(0, "num_postprocess_workers batch_wait_timeout_ms batch_wait_timeout_iters"),
-    **_only(True, "enable_chunked_prefill disable_overlap_scheduler"),
+    # -1 leaves the choice to TensorRT-LLM, which on one GPU has only 1.
+    **{f"moe_{kind}_parallel_size": (1, -1) for kind in ("tensor", "expert", "cluster")},
+    **_only(
+        0,
+        """num_postprocess_workers batch_wait_timeout_ms batch_wait_timeout_iters
+        batch_wait_max_tokens_ratio perf_metrics_max_requests""",
+    ),
+    **_only(True, "enable_chunked_prefill disable_overlap_scheduler disable_flashinfer_sampling"),
     **_only(
         False,
         """enable_attention_dp enable_lm_head_tp_in_adp enable_lora enable_autotuner
         enable_min_latency enable_iter_perf_stats enable_iter_req_stats print_iter_log
-        return_perf_metrics force_dynamic_quantization mm_encoder_only""",
+        return_perf_metrics force_dynamic_quantization mm_encoder_only enable_energy_metrics
+        enable_layerwise_nvtx_marker sampler_force_async_worker use_cute_dsl_blockscaling_mm
+        use_cute_dsl_blockscaling_bmm""",
     ),
     **_only("auto", "tokenizer_mode load_format sampler_type"),
     **_only("pytorch", "backend"),
@@ -71,7 +78,11 @@ LLM: Options = {
         attn_backend sparse_attention_config quant_config build_config torch_compile_config
         lora_config peft_cache_config scheduler_config cache_transceiver_config kv_connector_config
         guided_decoding_backend batched_logits_processor reasoning_parser checkpoint_loader
-        checkpoint_format orchestrator_type decoding_config enable_tqdm"""
+        checkpoint_format orchestrator_type decoding_config enable_tqdm env_overrides sleep_config
+        nvfp4_gemm_config garbage_collection_gen0_threshold postprocess_tokenizer_dir max_stats_len
+        iter_stats_max_iterations request_stats_max_iterations otlp_traces_endpoint
+        layer_wise_benchmarks_config ray_placement_config ray_worker_extension_cls
+        ray_worker_nsight_options"""
     ),
 }
 
@@ -106,7 +117,8 @@ def keep_ours(given: Mapping[str, Any], ours: Collection[str], foreign: Options)
     kept = {}
     for name, value in given.items():
         is_plain = isinstance(value, str | numbers.Number)  # `in` would compare a tensor's items.
-        if name in foreign and (value is None or (is_plain and value in foreign[name])):
+        is_unset = value is None or (isinstance(value, list | tuple) and not value)
+        if name in foreign and (is_unset or (is_plain and value in foreign[name])):
             continue
         if name in ours:
             kept[name] = value

@@ -31,6 +31,8 @@ def test_a_script_runs_as_it_is(model_dir, capsys):
         device="cpu",
         backend="pytorch",
         tensor_parallel_size=1,
+        moe_expert_parallel_size=-1,
+        env_overrides=None,
         enable_chunked_prefill=True,
         max_seq_len=64,
         max_batch_size=None,
@@ -38,7 +40,7 @@ def test_a_script_runs_as_it_is(model_dir, capsys):
         cuda_graph_config=CudaGraphConfig(max_batch_size=8, enable_padding=True),
     )
     plain = llm.generate(PROMPT, SamplingParams(max_tokens=2))
-    params = SamplingParams(max_tokens=2, n=1, top_k=0, repetition_penalty=1.0, pad_id=0, bad=None)
+    params = SamplingParams(max_tokens=2, n=1, top_k=0, repetition_penalty=1.0, pad_id=0, bad=[])
     prompt = {"prompt_token_ids": PROMPT}
     results = [llm.generate(prompt, params, lora_request=None)]
     assert capsys.readouterr().err == ""
@@ -66,6 +68,8 @@ def test_graphs_end_at_their_own_max_batch_size():
         (SamplingParams, {"stop": ""}, "at least 1 character"),
         (KvCacheConfig, {"host_cache_size": 1}, "host_cache_size=1 is not supported"),
         (LlmArgs, {"enable_chunked_prefill": False}, "not supported; only True is"),
+        (LlmArgs, {"enable_energy_metrics": True}, "not supported; only False is"),
+        (SamplingParams, {"bad_token_ids": [1]}, "not supported; leave it unset"),
         (LlmArgs, {"tensor_paralel_size": 1}, "did you mean tensor_parallel_size"),
     ],
 )
