@@ -37,10 +37,7 @@ def load_tokenizer(model_dir: Path, trust_remote_code: bool) -> Any:
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates.
-        raise ValueError(f"it is not valid Unicode text at character {error.start}") from None
+    _check_unicode("it", text)
     return tokenizer.encode(text)
 
 
@@ -49,9 +46,20 @@ def encode_chat(tokenizer: Any, messages: Any) -> list[int]:
     turns = messages if isinstance(messages, list | tuple) else ()
     if not turns or not all(isinstance(turn, dict) and "role" in turn for turn in turns):
         raise ValueError("messages must be a list of objects, each with a role and its content")
+    for turn in turns:
+        _check_unicode(f"its {turn['role']} message", str(turn.get("content")))
     try:
         return tokenizer.apply_chat_template(
             list(turns), add_generation_prompt=True, tokenize=True, return_dict=False
         )
     except Exception as error:  # A template, or the folder's own code, can raise anything.
         raise ValueError(f"the tokenizer cannot format its messages: {error}") from error
+
+
+def _check_unicode(subject: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # Python keeps an argument's stray bytes as surrogates.
+        raise ValueError(
+            f"{subject} is not valid Unicode text at character {error.start}"
+        ) from None

@@ -170,6 +170,8 @@ def test_text_and_chats_in_dictionaries(llm):
     assert (text.prompt, text.prompt_token_ids) == ("Hi", list(b"Hi"))
     assert chat.prompt_token_ids == [*b"user: Hi", 257, *b"assistant: "]
     assert chat.outputs[0].text == bytes(chat.outputs[0].token_ids).decode()
+    with pytest.raises(ValueError, match="its user message is not valid Unicode"):
+        llm.generate({"messages": [*prompts[1]["messages"], {"role": "user", "content": "\ud83d"}]})
 
 
 @pytest.mark.parametrize("name", ["logprobs", "prompt_logprobs"])
