@@ -188,6 +188,7 @@ def test_prompt_files_read_alike(tmp_path, contents):
         ("\n", "holds no prompts"),
         ('{"prompt": "a"}\nHello', "not JSON .*line 2"),
         ('{"prompt": "a"}\n{"text": "b"}', "record 2 must be an object with one of"),
+        ('{"prompt": "a", "prompt_token_ids": [1]}', "has both prompt and prompt_token_ids"),
         ('{"prompt_token_ids": "1 2"}', "prompt_token_ids must be a list"),
     ],
 )

@@ -74,7 +74,9 @@ def _values(text: str, source: object) -> Iterator[Any]:
 def _take_record(fields: dict[str, Any], where: str, defaults: SamplingParams) -> Record:
     """Make a record, and remove from `fields` the keys that it uses."""
     keys = [key for key in _KINDS if key in fields]
-    if not keys or keys[:2] == ["prompt", "prompt_token_ids"]:
+    if keys[:2] == ["prompt", "prompt_token_ids"]:
+        raise ValueError(f"{where} has both prompt and prompt_token_ids; keep one")
+    if not keys:
         raise ValueError(f"{where} must be an object with one of {', '.join(_KINDS)}")
     key = keys[0]  # Data sets often keep a prompt beside the ids or the chat that was made of it.
     prompt = fields.pop(key)
