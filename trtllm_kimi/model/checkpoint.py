@@ -124,6 +124,10 @@ def _find_shards(model_dir: Path) -> dict[Path, list[str] | None]:
         # Judge the name, not the resolved path: Hugging Face's cache is made of outward symlinks.
         if PurePath(file).anchor or ".." in PurePath(file).parts:
             raise ValueError(f"{index} points outside its folder, to {file!r}")
+    # When transformers saves one file over shards, it deletes those and leaves their index.
+    if (model_dir / SINGLE_FILE).is_file() and not any((model_dir / f).is_file() for f in files):
+        return {model_dir / SINGLE_FILE: None}
+    for file in files:
         if not (model_dir / file).is_file():
             raise FileNotFoundError(f"{index} names the shard {file!r}, which is missing")
     return {model_dir / file: names for file, names in sorted(files.items())}

@@ -56,6 +56,19 @@ def test_shards_read_like_one_file_even_through_symlinks(model_dir, model_copy, 
     assert torch.equal(first_logits(model_copy), first_logits(model_dir))
 
 
+def test_an_index_that_outlived_its_shards_is_passed_over(model_dir, model_copy, weight_map):
+    single = model_copy / "model.safetensors"
+    single.write_text("An earlier save, which must not be read while the shards are there.")
+    assert torch.equal(first_logits(model_copy), first_logits(model_dir))
+    single.write_bytes((model_dir / single.name).read_bytes())
+    (model_copy / "part-0.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="which is missing"):
+        make_llm(model_copy)
+    for shard in model_copy.glob("part-*"):
+        shard.unlink()
+    assert torch.equal(first_logits(model_copy), first_logits(model_dir))
+
+
 def test_a_missing_shard_is_named(model_copy, weight_map):
     (model_copy / "part-1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"'part-1\.safetensors', which is missing"):
