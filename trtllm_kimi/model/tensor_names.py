@@ -20,9 +20,10 @@ _STACKED = {"experts.gate_up_proj": ("w1", "w3"), "experts.down_proj": ("w2",)}
 
 def our_names(stored: str, config: ModelConfig) -> list[str]:
     """Return the tensors that a stored one holds: none, one, or several that were joined."""
-    if _VISION.match(stored):
+    name = stored.replace("_orig_mod.", "")  # torch.compile's wrapper, of the model or a part.
+    if _VISION.match(name):
         return []
-    name = _PREFIX.sub("", stored).replace(".forget_gate.", ".")
+    name = _PREFIX.sub("", name).replace(".forget_gate.", ".")
     if name.endswith(".self_attn.conv1d.weight"):
         return [name.replace(".conv1d.", f".{part}_conv1d.") for part in "qkv"]
     if not (match := _FEED_FORWARD.fullmatch(name)):

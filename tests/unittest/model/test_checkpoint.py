@@ -69,6 +69,12 @@ def test_an_index_that_outlived_its_shards_is_passed_over(model_dir, model_copy,
     assert torch.equal(first_logits(model_copy), first_logits(model_dir))
 
 
+def test_a_compiled_models_names_are_read(model_dir, model_copy):
+    tensors = {f"_orig_mod.{name}": tensor for name, tensor in take_tensors(model_copy).items()}
+    save_file(tensors, model_copy / "model.safetensors")
+    assert torch.equal(first_logits(model_copy), first_logits(model_dir))
+
+
 def test_a_missing_shard_is_named(model_copy, weight_map):
     (model_copy / "part-1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"'part-1\.safetensors', which is missing"):
