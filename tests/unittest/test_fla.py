@@ -178,6 +178,13 @@ def test_gradients_are_refused_by_name(function, name):
         assert not function(**call)[0].requires_grad
 
 
+def test_parameters_that_the_gate_does_not_use_need_no_gradients():
+    gdn, kda = per_head(make_call((1, 5), {}))
+    unused = {name: torch.nn.Parameter(torch.ones(2)) for name in ("A_log", "dt_bias")}
+    for function, call in ((chunk_gated_delta_rule, gdn), (chunk_kda, kda)):
+        assert relative_error(function(**call, **unused)[0], token_loop(kda)[0]) < 1e-5
+
+
 def test_the_recurrent_functions_take_parameters_outside_no_grad():
     gdn, kda = per_head(make_call((2, 1), RAW))
     for function, call in ((fused_recurrent_gated_delta_rule, gdn), (fused_recurrent_kda, kda)):

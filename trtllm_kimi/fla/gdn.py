@@ -45,7 +45,8 @@ def chunk_gated_delta_rule(
         cp_context=cp_context is not None,
     )
     check_chunking(chunk_size, (16, 32, 64), cu_seqlens, max_num_seqs if use_graph else None)
-    refuse_gradients(A_log=A_log, dt_bias=dt_bias)
+    if use_gate_in_kernel:
+        refuse_gradients(A_log=A_log, dt_bias=dt_bias)
     _check_gate(use_gate_in_kernel, g, A_log)
     out, final_state = forward(
         q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state,

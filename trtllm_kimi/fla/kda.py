@@ -76,7 +76,8 @@ def chunk_kda(
         cp_context=cp_context is not None,
     )
     check_chunking(chunk_size, (32, 64), cu_seqlens, max_num_seqs if use_graph else None)
-    refuse_gradients(A_log=A_log, dt_bias=dt_bias)
+    if use_gate_in_kernel:
+        refuse_gradients(A_log=A_log, dt_bias=dt_bias)
     if not use_gate_in_kernel:
         lower_bound = _SAFE_LOWER_BOUND if safe_gate else None
     elif safe_gate and not (lower_bound is not None and _SAFE_LOWER_BOUND <= lower_bound < 0):
