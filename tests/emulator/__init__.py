@@ -28,6 +28,9 @@ _FLAGS = [
     *("-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-Wno-unknown-pragmas", "-Wno-psabi"),
     "-Wno-invalid-offsetof",
 ]
+# Under scripts/memcheck, a tensor's storage has guarded ends. Fibers' stacks get no guards.
+if "libasan" in os.environ.get("LD_PRELOAD", ""):
+    _FLAGS += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
 
 
 class EmulationError(Exception):
