@@ -104,16 +104,25 @@ def _check_finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _find_shards(model_dir: Path) -> dict[Path, list[str] | None]:
-    """Return each shard with the tensors that the index puts in it, or None with no index."""
-    index = model_dir / _INDEX
+    """Return each shard with the tensors that the index puts in it, or the one file with None."""
+    index, single = model_dir / _INDEX, model_dir / SINGLE_FILE
+    files = _read_index(index) if index.is_file() else {}
+    missing = [file for file in files if not (model_dir / file).is_file()]
+    # When transformers saves one file over shards, it deletes those and leaves their index.
+    if single.is_file() and len(missing) == len(files):
+        return {single: None}
     if not index.is_file():
-        if not (model_dir / SINGLE_FILE).is_file():
-            raise FileNotFoundError(
-                f"{model_dir} has neither {SINGLE_FILE} nor {_INDEX}; "
-                "pickled weights (.bin, .pt) are never read"
-            )
-        return {model_dir / SINGLE_FILE: None}
+        raise FileNotFoundError(
+            f"{model_dir} has neither {SINGLE_FILE} nor {_INDEX}; "
+            "pickled weights (.bin, .pt) are never read"
+        )
+    if missing:
+        raise FileNotFoundError(f"{index} names the shard {missing[0]!r}, which is missing")
+    return {model_dir / file: names for file, names in sorted(files.items())}
 
+
+def _read_index(index: Path) -> dict[str, list[str]]:
+    """Return the tensors of each file that the index names."""
     weight_map = read_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
         raise ValueError(f"{index} needs a weight_map from tensor names to file names")
@@ -124,13 +133,7 @@ def _find_shards(model_dir: Path) -> dict[Path, list[str] | None]:
         # Judge the name, not the resolved path: Hugging Face's cache is made of outward symlinks.
         if PurePath(file).anchor or ".." in PurePath(file).parts:
             raise ValueError(f"{index} points outside its folder, to {file!r}")
-    # When transformers saves one file over shards, it deletes those and leaves their index.
-    if (model_dir / SINGLE_FILE).is_file() and not any((model_dir / f).is_file() for f in files):
-        return {model_dir / SINGLE_FILE: None}
-    for file in files:
-        if not (model_dir / file).is_file():
-            raise FileNotFoundError(f"{index} names the shard {file!r}, which is missing")
-    return {model_dir / file: names for file, names in sorted(files.items())}
+    return files
 
 
 @contextlib.contextmanager
