@@ -2,6 +2,7 @@
 
 It shows that the plugin fits the interface as we read it, not that it runs inside the real host.
 The double's own kernels are plain PyTorch and share no code with ours.
+Beside a fact, `[hex]` is an upstream commit, and `[#n]` a file version of unknown commit.
 """
 
 import contextlib
