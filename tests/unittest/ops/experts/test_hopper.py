@@ -46,6 +46,12 @@ def test_every_tile_size(hopper_device, name):
     assert worst_row(got, exact(tensors, x, ids, weights)) < 2 * LIMIT
 
 
+def test_more_slices_than_chunks_are_refused(hopper_device):
+    experts = Mxfp4Experts.pack(*checkpoint(2, 96, 288, hopper_device))
+    with tuning.VARIANT.override(tuning.SLICED), pytest.raises(ValueError, match="4 chunks"):
+        routed_experts(tokens_for(1, 288, hopper_device), experts, *routing(1, 2, 1, hopper_device))
+
+
 def test_fp8_activations_round_only_the_tokens(hopper_device):
     tensors, x = checkpoint(2, 64, 96, hopper_device), tokens_for(190, 96, hopper_device)
     tensors[1][:, :, 0] -= 10

@@ -48,12 +48,15 @@ def _variants(call: ExpertsCall) -> tuple[tuning.Variant, tuning.Variant]:
 
     def choose(weights: torch.Tensor, fp8: bool) -> tuning.Variant:
         _, panels, chunks, _ = weights.shape
-        return tuning.VARIANT.choose(
+        variant = tuning.VARIANT.choose(
             rows_per_expert=pairs / count,
             panels_per_sm=experts_per_sm * panels,
             chunks=chunks,
             fp8=fp8,
         )
+        if chunks < variant.slices:  # A slice without a chunk would wait for ever.
+            raise ValueError(f"{variant} needs {variant.slices} chunks of K, not {chunks}")
+        return variant
 
     return choose(call.experts.gate_up, call.fp8_activations), choose(call.experts.down, False)
 
