@@ -128,11 +128,13 @@ def _subclass(base: Any, is_k3: bool) -> type:
             # Each attention layer lists its FMHA libraries as it is built.
             if not (has_our_mla := activation.attempt("mla_decode", fmha.enable)):
                 fmha.withdraw()
+            if on_flash_mla := is_k3 and hopper.is_hopper() and not has_our_mla:
+                engine.require_cache_check()
             super().__init__(model_config, *args, **kwargs)
             if is_k3:
                 _after_k3(activation, self)
             # Whether that is safe depends on the cache manager, which is built after the model.
-            self.is_k3_on_flash_mla = is_k3 and hopper.is_hopper() and not has_our_mla
+            self.is_k3_on_flash_mla = on_flash_mla
             engine.wrap_warm_up(rank)
             activation.log(rank)
 

@@ -223,7 +223,8 @@ def _compare(op: str, results: Sequence[torch.Tensor], case: Case, limit: float)
         if not error <= limit:
             raise RuntimeError(
                 f"{op} failed its self-check on this GPU: it differs from its reference by "
-                f"{error:.3g}, over the limit of {limit}. Set {variable(op)}=off to use the host's."
+                f"{error:.3g}, over the limit of {limit}. Set {variable(op)}=off to use the "
+                "host's kernel, if it has one for this model on this GPU."
             )
 
 

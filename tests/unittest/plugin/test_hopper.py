@@ -165,6 +165,14 @@ def test_without_our_mla_decode_the_warm_up_stops(plugin, variables):
         host_warm_up(Engine(HYBRID))
 
 
+def test_without_our_mla_decode_and_a_warm_up_to_wrap_no_model_is_built(plugin, monkeypatch):
+    monkeypatch.setattr("trtllm_kimi_plugin.engine._MODULE", "_utils")
+    construct(HYBRID)
+    os.environ["TRTLLM_KIMI_MLA_DECODE"] = "off"
+    with pytest.raises(ValueError, match=r"TRTLLM_KIMI_MLA_DECODE is off.*cannot be checked"):
+        construct(HYBRID)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "why"),
     [("beam_width", 2, "beam search"), ("kv_lens_cuda_runtime", torch.zeros(8), "int32")],
