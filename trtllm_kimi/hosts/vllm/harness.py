@@ -15,8 +15,6 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from trtllm_kimi.ops.runtime import call_counts, loaded_kernels
 
-RAGGED_SCHEDULER = f"{__name__}.RaggedScheduler"
-
 
 def start(command_line: Sequence[str] = (), **arguments: Any) -> LLM:
     """Start an engine with vLLM's engine flags, then `LLM`'s keywords, and a `Probe`."""
