@@ -43,7 +43,7 @@ struct Multiplier {
  private:
   DEVICE void release(u32 stage) const {
     __syncwarp();
-    if (lane_index() == 0) slice.ring.empty[stage].arrive();
+    slice.ring.empty[stage].arrive();
   }
 
   DEVICE void pass() {

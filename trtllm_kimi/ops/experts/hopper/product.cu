@@ -8,7 +8,8 @@ KERNEL(THREADS, BLOCKS) experts_product(PARAMS(Params) p) {
   if (threadIdx.x < SLICES * STAGES) {
     Ring& ring = shared_storage<Shared>().rings[threadIdx.x / STAGES];
     ring.full[threadIdx.x % STAGES].init(LOADERS + 1);
-    ring.empty[threadIdx.x % STAGES].init(4 * GROUPS);
+    // Every lane arrives, since racecheck cannot follow one that arrives for its warp.
+    ring.empty[threadIdx.x % STAGES].init(128 * GROUPS);
     fence_barrier_init();
   }
   __syncthreads();
