@@ -1,12 +1,12 @@
 import contextlib
 import itertools
-from concurrent.futures import Future
 
 import pytest
 
 from trtllm_kimi.bench.benchmark import Options
-from trtllm_kimi.bench.hosts.vllm import agreement, suite, turns
-from trtllm_kimi.bench.hosts.vllm.steps import Step, Timing, covered
+from trtllm_kimi.bench.hosts.vllm import agreement, runs, suite
+from trtllm_kimi.bench.hosts.vllm.engine import Worker
+from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Trace, covered
 
 
 def test_busy_time_counts_overlapping_kernels_once():
@@ -19,14 +19,37 @@ def test_answers_are_compared_up_to_their_first_different_token():
     assert list(agreement.compare(expected, got).values()) == ["1 of 2", "4 of 6", 0.25, 0.75]
 
 
-def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run_or_were_built_late(monkeypatch):
-    def fake_engine(work, engine, *arguments, plugin):
-        timings = {Step(1, 0, 512): Timing(50.0 if plugin else 100.0, 200.0, 1.0, {})}
-        return suite.Run(timings | {Step(128, 4096): "too many"}, {}, {}, ["sum"] * plugin)
+@pytest.fixture
+def events(monkeypatch):
+    """Fake engines, on a host whose speed drifts. Ours is faster on the GPU and slower there."""
+    clock, events = itertools.count(), []
 
-    monkeypatch.setattr(suite, "in_new_process", fake_engine)
-    [benchmark] = [each for each in suite.benchmarks() if each.name == "k3-ep8"]
-    table = benchmark.measure(Options("cpu"))
+    @contextlib.contextmanager
+    def started(engine):
+        def ask(method, *arguments):
+            events.append((engine.name, method))
+            if method is Worker.enter and arguments[0].requests > 100:
+                raise DoesNotFitError("too many")
+            if method is Worker.turn:
+                return (110.0 if engine.plugin else 100.0) * (1 + next(clock) // 7 % 3)
+            if method is Worker.trace:
+                return Trace(50.0 if engine.plugin else 100.0, 1.0, {})
+            return False, ["sum"] * engine.plugin
+
+        yield ask
+        events.append((engine.name, "ended"))
+
+    monkeypatch.setattr(runs, "started", started)
+    return events
+
+
+def measure(name, **options):
+    [benchmark] = [each for each in suite.benchmarks() if each.name == name]
+    return benchmark.measure(Options("cpu", **options))
+
+
+def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run_or_were_built_late(events):
+    table = measure("k3-ep8", cases="512|decode")
     assert [row.get("vLLM's busy / this") for row in table.rows] == [None, 2.0]
     assert table.notes == [f"decode 128 x 4,096, {name}: too many" for name in ("vLLM", "ours")]
     assert table.failures == [
@@ -35,27 +58,19 @@ def test_a_table_has_ratios_and_fails_if_our_kernels_did_not_run_or_were_built_l
     ]
 
 
-def test_turns_compare_engines_on_a_host_whose_speed_drifts(monkeypatch):
-    clock = itertools.count()
+def test_turns_compare_engines_on_a_host_whose_speed_drifts(events):
+    _, *ours = measure("k3-tp8", cases="decode 1 x").rows
+    assert [row["vLLM's wall / this"] for row in ours] == pytest.approx([1 / 1.1] * 2)
+    assert {row["95% between"] for row in ours} == {"0.909 and 0.909"}
+    for name in ("vLLM", "ours"):
+        own = [method for engine, method in events if engine == name]
+        assert Worker.turn not in own[own.index(Worker.trace) :]
 
-    class FakeProcess(contextlib.AbstractContextManager):
-        def __init__(self, plugin):
-            self.cost = 110.0 if plugin else 100.0
 
-        def submit(self, work, *arguments):
-            done = Future()
-            done.set_result(self.cost * (1 + next(clock) // 7 % 3))
-            return done
-
-        def __exit__(self, *error):
-            pass
-
-    monkeypatch.setattr(suite, "new_process", FakeProcess)
-    [benchmark] = [each for each in suite.benchmarks() if each.name == "k3-turns"]
-    _, ours = benchmark.measure(Options("cpu", cases="128 x", contenders="vLLM|ours$")).rows
-    assert next(clock) == 2 * (2 + turns.TURNS)
-    assert ours["vLLM's wall / this"] == pytest.approx(1 / 1.1)
-    assert ours["95% between"] == "0.909 and 0.909"
+def test_a_checkpoints_engines_are_never_on_the_gpu_together(events, tmp_path):
+    _, ours = measure("checkpoint", cases="prefill 512", checkpoint=tmp_path).rows
+    assert events.index(("vLLM", "ended")) < events.index(("ours", Worker.enter))
+    assert ours["vLLM's wall / this"] == pytest.approx(1 / 1.1) and "95% between" not in ours
 
 
 def test_prompts_need_a_checkpoint_and_a_checkpoint_its_config(monkeypatch, tmp_path):

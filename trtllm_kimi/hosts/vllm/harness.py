@@ -82,6 +82,9 @@ class Probe:
                 else:
                     del module.block_sparse_moe.forward
 
+    def await_gpu(self) -> None:
+        torch.cuda.synchronize()
+
     def start_trace(self) -> None:
         torch.cuda.synchronize()
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])

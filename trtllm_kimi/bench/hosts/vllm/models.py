@@ -23,11 +23,6 @@ def k3_tp8() -> Config:
     return _k3(experts=896, chosen=16, width=384, shared=2)
 
 
-def k3_few_experts() -> Config:
-    """TP8 with the same work for the host, and so few weights that several engines fit a GPU."""
-    return _k3(experts=128, chosen=16, width=384, shared=2)
-
-
 def k3_ep8() -> Config:
     """The rank's own 112 experts, of which a token takes two on average."""
     return _k3(experts=112, chosen=2, width=3072, shared=None)

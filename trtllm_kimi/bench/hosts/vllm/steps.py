@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _DECODE_TOKENS = 1024  # A request goes on decoding while those after it are prefilled.
-_STEPS = 8  # of a timed run of decodes
+_WARM_STEPS, _TIMED_STEPS = 2, 4  # of a run of decodes
+_TRACED_RUNS = 4
 _KDA_KERNELS = re.compile(
     "kda|delta_rule|chunk_gla|recompute_w_u|l2norm|conv1d|conv_state|norm_gated|commit|recoverssm"
     "|initial_states|scatter_states|cache_checkpoints"
@@ -31,11 +32,10 @@ class Step(NamedTuple):
         return f"prefill {self.new:,}" + (f" after {self.cached:,}" if self.cached else "")
 
 
-class Timing(NamedTuple):
-    """Microseconds of one step."""
+class Trace(NamedTuple):
+    """Microseconds of one step in which any kernel ran, a KDA kernel ran, and each kernel ran."""
 
     busy: float
-    wall: float
     kda: float
     kernels: dict[str, float]
 
@@ -52,19 +52,41 @@ class Timer:
 
         self._llm, self._engine, self._greedy = llm, llm.llm_engine, greedy
         self._config = self._engine.vllm_config
-        self._ids = map(str, itertools.count())
+        self._ids, self._seeds = map(str, itertools.count()), itertools.count(1)
 
-    def time(self, step: Step) -> Timing:
-        """Time a step, or raise `DoesNotFitError`."""
+    def running(
+        self, step: Step, seed: int | None = None
+    ) -> contextlib.AbstractContextManager[Callable[[], float]]:
+        """Bring the engine to `step`, and yield a function that runs it and returns its µs.
+
+        Either may raise `DoesNotFitError`. Without a seed, the prompts are new to the engine.
+        """
         length = step.cached + (step.new + 1 if step.new else _DECODE_TOKENS)
         if length > self._config.model_config.max_model_len:
             raise DoesNotFitError("longer than max_model_len")
         if step.requests > self._config.scheduler_config.max_num_seqs:
             raise DoesNotFitError("more requests than max_num_seqs")
-        return self._time_prefill(step) if step.new else self._time_decode(step)
+        self._random = np.random.default_rng([*step, next(self._seeds) if seed is None else seed])
+        return self._prefilling(step) if step.new else self._decoding(step)
 
-    def _time_prefill(self, step: Step) -> Timing:
-        self._seed(step)
+    def trace(self, step: Step) -> Trace:
+        """Time a step's kernels. The profiler leaves the host slower, so take wall times first."""
+        with self.running(step, seed=0) as run:
+            run()
+            self._llm.collective_rpc("start_trace")
+            for _ in range(_TRACED_RUNS):
+                run()
+            spans = self._llm.collective_rpc("stop_trace")[0]
+        steps = _TRACED_RUNS * (1 if step.new else _WARM_STEPS + _TIMED_STEPS)
+
+        def microseconds(names: Iterable[str]) -> float:
+            return covered(span for name in names for span in spans[name]) / (1e3 * steps)
+
+        kda = microseconds(filter(_KDA_KERNELS.search, spans))
+        return Trace(microseconds(spans), kda, {name: microseconds([name]) for name in spans})
+
+    @contextlib.contextmanager
+    def _prefilling(self, step: Step) -> Iterator[Callable[[], float]]:
         block = self._config.cache_config.block_size
         prefix = self._tokens(step.cached // block * block)
         if prefix:
@@ -77,31 +99,25 @@ class Timer:
                 outputs += self._engine.step()
             if outputs[-1].num_cached_tokens != len(prefix):
                 raise DoesNotFitError("the prefix was not reused")
-            return time.perf_counter() - start
+            return 1e6 * (time.perf_counter() - start)
 
-        prefill()
-        return self._measure(prefill, 5 if step.new > 1024 else 21, 1)
-
-    def _time_decode(self, step: Step) -> Timing:
-        with self.decoding(step) as decode:
-            decode(_STEPS)
-            return self._measure(lambda: decode(_STEPS), 15, _STEPS)
+        yield prefill
 
     @contextlib.contextmanager
-    def decoding(self, step: Step) -> Iterator[Callable[[int], float]]:
-        """Bring the requests to `step`, and yield a function that times so many more steps."""
-        self._seed(step)
+    def _decoding(self, step: Step) -> Iterator[Callable[[], float]]:
         ids = [
             self._add(self._tokens(step.cached), _DECODE_TOKENS, row % 4 if step.ragged else None)
             for row in range(step.requests)
         ]
 
-        def decode(steps: int) -> float:
-            start = time.perf_counter()
-            for _ in range(steps):
+        def decode() -> float:
+            # The first steps are not timed: vLLM keeps one in flight, which a pause has drained.
+            ends = []
+            for _ in range(_WARM_STEPS + _TIMED_STEPS):
                 if len(self._engine.step()) != step.requests:
                     raise DoesNotFitError("the requests do not fit the cache together")
-            return time.perf_counter() - start
+                ends.append(time.perf_counter())
+            return 1e6 * (ends[-1] - ends[_WARM_STEPS - 1]) / _TIMED_STEPS
 
         try:
             self._fill(ids)
@@ -110,22 +126,6 @@ class Timer:
             self._engine.abort_request(ids)
             while self._engine.has_unfinished_requests():
                 self._engine.step()
-
-    def _measure(self, run: Callable[[], float], repeats: int, steps: int) -> Timing:
-        """Take the wall time first, since a trace slows the host."""
-        # The lower quartile: whatever else the host does only adds, and for many runs on end.
-        wall = 1e6 * sorted(run() for _ in range(repeats))[repeats // 4] / steps
-        self._llm.collective_rpc("start_trace")
-        traced = 4
-        for _ in range(traced):
-            run()
-        spans = self._llm.collective_rpc("stop_trace")[0]
-
-        def microseconds(names: Iterable[str]) -> float:
-            return covered(span for name in names for span in spans[name]) / (1e3 * traced * steps)
-
-        kda = microseconds(filter(_KDA_KERNELS.search, spans))
-        return Timing(microseconds(spans), wall, kda, {n: microseconds([n]) for n in spans})
 
     def _fill(self, ids: list[str]) -> None:
         """Step until each of these requests has given a token."""
@@ -141,9 +141,6 @@ class Timer:
         name = next(self._ids)
         self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens, drafts))
         return name
-
-    def _seed(self, step: Step) -> None:
-        self._random = np.random.default_rng([step.requests, step.cached, step.new])
 
     def _tokens(self, count: int) -> list[int]:
         # The last ids of a real vocabulary are special.

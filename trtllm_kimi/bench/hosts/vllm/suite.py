@@ -1,6 +1,5 @@
 """The tables: which engines start, and which steps they time."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -8,25 +7,25 @@ import json
 import re
 import shlex
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from trtllm_kimi import SamplingParams
 from trtllm_kimi.bench.benchmark import Benchmark, Options, Row, Table
-from trtllm_kimi.bench.hosts.vllm import agreement, models, turns
-from trtllm_kimi.bench.hosts.vllm.process import in_new_process, new_process
-from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Step, Timer, Timing
+from trtllm_kimi.bench.hosts.vllm import agreement, models
+from trtllm_kimi.bench.hosts.vllm.engine import Engine
+from trtllm_kimi.bench.hosts.vllm.runs import STOCK, Run, run_alone, run_beside_stock, step_table
+from trtllm_kimi.bench.hosts.vllm.steps import Step
 from trtllm_kimi.commands.prompt_file import read_prompts
 
 _HIT = 67584  # A whole number of vLLM's blocks for each of these models and caches.
 _LONG_DECODE, _WIDE_DECODE, _PREFILL = Step(8, 131072), Step(128, 4096), Step(1, 0, 8192)
-_DECODES = (Step(1, 1024), Step(32, 8192), _WIDE_DECODE, _LONG_DECODE)
 _ALL_STEPS = (
     *(Step(1, 0, 512), _PREFILL, Step(1, 0, 32768), Step(1, _HIT, 64), Step(1, _HIT, 400)),
-    *_DECODES,
+    *(Step(1, 1024), Step(32, 8192), _WIDE_DECODE, _LONG_DECODE),
 )
 _RANK = {
     "load_format": "dummy",
@@ -51,29 +50,10 @@ _DRAFTS = {
         "synthetic_acceptance_length": 2.5,
     },
 }
-
-
-class Engine(NamedTuple):
-    """One way to start a model. The first of a table is the one that the others are held to."""
-
-    name: str
-    plugin: bool
-    arguments: dict[str, Any]
-
-
-class Run(NamedTuple):
-    """What an engine gave. A step that did not fit has the reason for a timing."""
-
-    timings: dict[Step, Timing | str]
-    calls: dict[str, dict[str, int]]
-    answers: dict[str, list[agreement.Answer]]
-    built_late: Sequence[str] = ()  # Our kernels that the warm-up missed.
-
-
-_STOCK, _OURS = Engine("vLLM", False, {}), Engine("ours", True, {})
+_STOCK, _OURS = Engine(STOCK, False, {}), Engine("ours", True, {})
 _OURS_FP8 = Engine("ours, FP8 cache", True, {"kv_cache_dtype": "fp8"})
 _DRAFTING = (
-    Engine("vLLM", False, _DRAFTS),
+    Engine(STOCK, False, _DRAFTS),
     Engine("ours", True, _DRAFTS),
     Engine("vLLM, replayssm", False, _DRAFTS | {"use_replayssm": True}),
     Engine("ours, replayssm", True, _DRAFTS | {"use_replayssm": True}),
@@ -97,37 +77,11 @@ class RankSteps:
         steps = _chosen(self.steps, options)
         runs: dict[str, Run] = {}
         if options.checkpoint is None and steps:
-            with self._arguments() as arguments:
-                runs = _run_engines(self.engines, options, (), arguments, steps)
-        return _step_table(self.name, self.title, self.engines, runs)
-
-    @contextlib.contextmanager
-    def _arguments(self) -> Iterator[dict[str, Any]]:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(self.config()), encoding="utf-8")
-            yield _RANK | {"model": folder}
-
-
-class RankTurns(RankSteps):
-    """Wall times of decodes, from engines that are all on the GPU at once."""
-
-    def measure(self, options: Options) -> Table:
-        table = Table(self.name, f"{self.title}, in {turns.TURNS} turns (µs a step)", [])
-        engines = [each for each in self.engines if re.search(options.contenders, each.name)]
-        steps = _chosen(self.steps, options)
-        if options.checkpoint is not None or not steps or not engines:
-            return table
-        torch.cuda.empty_cache()
-        with self._arguments() as arguments, contextlib.ExitStack() as stack:
-            processes = {e.name: stack.enter_context(new_process(e.plugin)) for e in engines}
-            starts = [
-                processes[e.name].submit(turns.start, arguments | e.arguments) for e in engines
-            ]
-            for start in starts:
-                start.result()
-            for step in steps:
-                table.rows += turns.compare(processes, step)
-        return table
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "config.json").write_text(json.dumps(self.config()), encoding="utf-8")
+                engines = _engines(self.engines, options, _RANK | {"model": folder})
+                runs = run_beside_stock(engines, steps)
+        return step_table(self.name, self.title, steps, runs)
 
 
 class CheckpointSteps:
@@ -146,9 +100,11 @@ class CheckpointSteps:
     def measure(self, options: Options) -> Table:
         runs = {} if options.checkpoint is None else _checkpoint_runs(options)
         if self.name == "checkpoint":
-            return _step_table(self.name, f"{options.checkpoint}", (_STOCK, _OURS), runs)
+            return step_table(
+                self.name, f"{options.checkpoint}", _chosen(_ALL_STEPS, options), runs
+            )
         answers = {name: each for run in runs.values() for name, each in run.answers.items()}
-        expected = answers.pop(_STOCK.name, [])
+        expected = answers.pop(STOCK, [])
         rows: list[Row] = [
             {"against vLLM": name, **agreement.compare(expected, got)}
             for name, got in answers.items()
@@ -166,7 +122,6 @@ def benchmarks() -> list[Benchmark]:
         RankSteps("k3-drafts", "K3 TP8 with three drafts", models.k3_tp8, _DRAFTING, drafts),
         RankSteps("k3-ep8", "K3 EP8", models.k3_ep8, both, ep8_steps),
         RankSteps("linear-tp2", "Kimi Linear TP2", models.kimi_linear_tp2, both, linear_steps),
-        RankTurns("k3-turns", "K3 TP8 with 128 experts", models.k3_few_experts, caches, _DECODES),
         CheckpointSteps("checkpoint"),
         CheckpointSteps("agreement"),
     ]
@@ -184,78 +139,19 @@ def _chosen(steps: Sequence[Step], options: Options) -> list[Step]:
 @functools.cache
 def _checkpoint_runs(options: Options) -> dict[str, Run]:
     """Both tables come from one start of each engine, which takes minutes for a real model."""
-    command_line = shlex.split(options.engine_args)
-    # Stock vLLM cannot start these models with an FP8 cache on Hopper.
-    engines = (_STOCK._replace(arguments={"kv_cache_dtype": "auto"}), _OURS)
-    arguments = {"model": str(options.checkpoint)}
-    return _run_engines(engines, options, command_line, arguments, _chosen(_ALL_STEPS, options))
-
-
-def _run_engines(
-    engines: Sequence[Engine],
-    options: Options,
-    command_line: Sequence[str],
-    arguments: dict[str, Any],
-    steps: Sequence[Step],
-) -> dict[str, Run]:
     records = read_prompts(options.prompts, SamplingParams()) if options.prompts else []
-    prompts = [record.prompt for record in records]
-    torch.cuda.empty_cache()  # vLLM wants nearly all of the GPU.
-    return {
-        engine.name: in_new_process(
-            _run, engine, command_line, arguments, steps, prompts, plugin=engine.plugin
-        )
+    # Stock vLLM cannot start these models with an FP8 cache on Hopper.
+    both = _STOCK._replace(arguments={"kv_cache_dtype": "auto"}), _OURS
+    engines = _engines(both, options, {"model": str(options.checkpoint)})
+    return run_alone(engines, _chosen(_ALL_STEPS, options), [each.prompt for each in records])
+
+
+def _engines(engines: Sequence[Engine], options: Options, common: dict[str, Any]) -> list[Engine]:
+    """Return the chosen engines with all their arguments, and leave the GPU's memory to them."""
+    torch.cuda.empty_cache()
+    command_line = shlex.split(options.engine_args)
+    return [
+        engine._replace(arguments=common | engine.arguments, command_line=command_line)
         for engine in engines
         if re.search(options.contenders, engine.name)
-    }
-
-
-def _run(
-    engine: Engine,
-    command_line: Sequence[str],
-    arguments: dict[str, Any],
-    steps: Sequence[Step],
-    prompts: Sequence[Any],
-) -> Run:
-    from trtllm_kimi.hosts.vllm.harness import start
-
-    llm, answers = start(command_line, **arguments | engine.arguments), {}
-    warm = llm.collective_rpc("kernel_use")[0]
-    if arguments.get("load_format") == "dummy":
-        llm.collective_rpc("spread_routes")
-    if prompts:
-        answers[engine.name] = agreement.answer(llm, prompts)
-        if not engine.plugin:  # How far vLLM differs from itself is the yardstick.
-            singly = [agreement.answer(llm, [prompt])[0] for prompt in prompts]
-            answers[f"{engine.name}, one prompt at a time"] = singly
-    timer, timings = Timer(llm), dict[Step, Timing | str]()
-    for step in steps:
-        try:
-            timings[step] = timer.time(step)
-        except DoesNotFitError as error:
-            timings[step] = str(error)
-    used = llm.collective_rpc("kernel_use")[0]
-    return Run(timings, used["calls"], answers, sorted({*used["builds"]} - {*warm["builds"]}))
-
-
-def _step_table(name: str, title: str, engines: Sequence[Engine], runs: dict[str, Run]) -> Table:
-    table = Table(name, f"{title} (µs a step)", [])
-    for step in next(iter(runs.values())).timings if runs else ():
-        stock = runs[_STOCK.name].timings[step] if _STOCK.name in runs else None
-        for engine, run in runs.items():
-            timing = run.timings[step]
-            if isinstance(timing, str):
-                table.notes.append(f"{step}, {engine}: {timing}")
-                continue
-            row: Row = {"step": str(step), "engine": engine, "busy": timing.busy}
-            row |= {"wall": timing.wall, "KDA": timing.kda}
-            if isinstance(stock, Timing) and timing is not stock:
-                row["vLLM's busy / this"] = stock.busy / timing.busy
-                row["vLLM's wall / this"] = stock.wall / timing.wall
-            table.rows.append(row)
-            table.details.append({"step": str(step), "engine": engine, "kernels": timing.kernels})
-    idle = [e.name for e in engines if e.plugin and e.name in runs and not runs[e.name].calls]
-    table.failures = [f"{each}: none of our kernels ran; vLLM's log says why" for each in idle]
-    for engine, run in runs.items():
-        table.failures += [f"{engine}: built after warm-up: {each}" for each in run.built_late]
-    return table
+    ]
