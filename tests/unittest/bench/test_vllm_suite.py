@@ -1,12 +1,13 @@
 import contextlib
 import itertools
+import random
 
 import pytest
 
 from trtllm_kimi.bench.benchmark import Options
 from trtllm_kimi.bench.hosts.vllm import agreement, runs, suite
 from trtllm_kimi.bench.hosts.vllm.engine import Worker
-from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Trace, covered
+from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Step, Trace, covered
 
 
 def test_busy_time_counts_overlapping_kernels_once():
@@ -65,6 +66,13 @@ def test_turns_compare_engines_on_a_host_whose_speed_drifts(events):
     for name in ("vLLM", "ours"):
         own = [method for engine, method in events if engine == name]
         assert Worker.turn not in own[own.index(Worker.trace) :]
+
+
+@pytest.mark.parametrize(("noise", "turns"), [(0.01, 40), (0.5, 120)])
+def test_noisy_turns_go_on_for_more_rounds(noise, turns):
+    draw = random.Random(0)
+    engines = [(lambda *_: 1 + noise * draw.random(), runs.Run()) for _ in range(2)]
+    assert len(runs._ratios(Step(1, 1024), *engines)) == turns
 
 
 def test_a_checkpoints_engines_are_never_on_the_gpu_together(events, tmp_path):

@@ -16,7 +16,8 @@ from trtllm_kimi.bench.hosts.vllm.engine import Ask, Engine, Worker, started
 from trtllm_kimi.bench.hosts.vllm.steps import DoesNotFitError, Step, Trace
 
 STOCK = "vLLM"  # The engine that the others are held to.
-_TURNS, _TURNS_OF_LONG_PREFILL = 40, 9
+_TURNS, _TURNS_OF_LONG_PREFILL = 40, 9  # in a round
+_MOST_ROUNDS, _NARROW_INTERVAL = 3, 0.06
 
 
 @dataclasses.dataclass
@@ -42,8 +43,8 @@ def run_beside_stock(engines: Sequence[Engine], steps: Sequence[Step]) -> dict[s
             run = runs[engine.name]
             with started(engine) as ask:
                 for step in steps:
-                    if walls := _take_turns(step, (stock, runs[STOCK]), (ask, run)):
-                        run.ratios[step] = [a / b for a, b in zip(*walls, strict=True)]
+                    if ratios := _ratios(step, (stock, runs[STOCK]), (ask, run)):
+                        run.ratios[step] = ratios
                 _finish(engine, ask, run)
         _finish(engines[0], stock, runs[STOCK])
     return runs
@@ -82,11 +83,24 @@ def step_table(name: str, title: str, steps: Sequence[Step], runs: dict[str, Run
                 row["vLLM's busy / this"] = stock.traces[step].busy / busy
                 row["vLLM's wall / this"] = statistics.median(ratios)
             if step in run.ratios:
-                row["95% between"] = _interval(run.ratios[step])
+                row["95% between"] = "{:.3f} and {:.3f}".format(*_interval(run.ratios[step]))
             table.rows.append(row)
             table.details.append({**names, "kernels": kernels, "walls": run.walls[step]})
     table.failures = [f"{engine}: {each}" for engine, run in runs.items() for each in run.failures]
     return table
+
+
+def _ratios(step: Step, stock: tuple[Ask, Run], other: tuple[Ask, Run]) -> list[float]:
+    """Take rounds of turns until the median ratio is known to a few percent, or too many."""
+    ratios: list[float] = []
+    for _ in range(_MOST_ROUNDS):
+        if not (walls := _take_turns(step, stock, other)):
+            break
+        ratios += [a / b for a, b in zip(*walls, strict=True)]
+        low, high = _interval(ratios)
+        if high - low <= _NARROW_INTERVAL:
+            break
+    return ratios
 
 
 def _take_turns(step: Step, *engines: tuple[Ask, Run]) -> list[list[float]]:
@@ -120,7 +134,7 @@ def _finish(engine: Engine, ask: Ask, run: Run) -> None:
     run.failures += [f"built after warm-up: {each}" for each in built_late]
 
 
-def _interval(samples: Sequence[float]) -> str:
+def _interval(samples: Sequence[float]) -> tuple[float, float]:
     """The true median lies within sqrt(n) ranks of the middle of n samples, 95 times in 100."""
     ordered, rank = sorted(samples), int(len(samples) / 2 - math.sqrt(len(samples)))
-    return f"{ordered[rank]:.3f} and {ordered[-1 - rank]:.3f}"
+    return ordered[rank], ordered[-1 - rank]
