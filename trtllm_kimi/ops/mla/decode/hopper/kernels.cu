@@ -7,7 +7,6 @@
 
 constexpr int LOADER_WARP = SOFTMAX_WARPS + VALUE_WARPS;
 constexpr int REGISTERS = (LOADER_REGISTERS + SOFTMAX_REGISTERS + 2 * VALUE_REGISTERS) / 4;
-constexpr u32 HOLD_CYCLES = 4500;  // longer than the merge takes to be launched
 
 static_assert(REGISTERS % 8 == 0);
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -23,7 +22,21 @@ DEVICE void set_registers() {
 struct Params {
   TensorMap cache, queries;
   Call call;
+  TensorMap rest;  // of the cache's last chunk, in E4M3
 };
+
+// The merge's blocks would crowd onto an SM that is empty when they are dealt, and keep the next
+// kernel off it. So a block without a share stays for some tiles' time: in E4M3, a share's at most.
+DEVICE void hold_sm(const Shared& shared) {
+  constexpr u32 CYCLES_A_TILE = 1500;  // less than any Hopper's memory takes
+  u32 tiles = 3;
+  if constexpr (FP8) {
+    const int lane = lane_index();
+    const u32 cost = __reduce_add_sync(ALL_LANES, lane < WARPS ? shared.loads[1][lane] : 0);
+    tiles = min(cost / gridDim.x, 16u);
+  }
+  for (const u32 start = clock64(); u32(clock64()) - start < tiles * CYCLES_A_TILE;) {}
+}
 
 KERNEL_WITH_REGISTERS(REGISTERS) mla_attend(PARAMS(Params) p) {
   // The shuffle stops ptxas from reading the base address from a special register in every loop.
@@ -39,6 +52,7 @@ KERNEL_WITH_REGISTERS(REGISTERS) mla_attend(PARAMS(Params) p) {
     fence_barrier_init();
   }
   if (warp == WARPS - 2 && lane == 0) prefetch_tensor_map(p.cache), prefetch_tensor_map(p.queries);
+  if (FP8 && warp == WARPS - 3 && lane == 0) prefetch_tensor_map(p.rest);
   if constexpr (CLUSTER > 1) cluster_arrive();
 
   // The previous kernel may still be writing the lengths, though it seldom is. So the share is
@@ -63,12 +77,10 @@ KERNEL_WITH_REGISTERS(REGISTERS) mla_attend(PARAMS(Params) p) {
   const bool has_share = shared.share.exists();
   if (warp >= LOADER_WARP) {
     set_registers<LOADER_REGISTERS>();
-    if (warp == LOADER_WARP && has_share) Loader{call, p.cache, p.queries, shared, box}.run();
+    if (warp == LOADER_WARP && has_share)
+      Loader{call, p.cache, p.rest, p.queries, shared, box}.run();
     if (warp == LOADER_WARP + 1) publish_cuts(call, shared.share);
-    // The merge's blocks would crowd onto an SM that is empty when they are dealt, and keep the
-    // next kernel off it.
-    if (warp == LOADER_WARP + 1 && !has_share && REGISTERS < 128)
-      for (const u32 start = clock64(); u32(clock64()) - start < HOLD_CYCLES;) {}
+    if (warp == LOADER_WARP + 1 && !has_share && REGISTERS < 128) hold_sm(shared);
   } else if (warp >= VALUE_WARPS) {
     set_registers<SOFTMAX_REGISTERS>();
     if (has_share) Softmax{call, shared, warp - VALUE_WARPS}.run();

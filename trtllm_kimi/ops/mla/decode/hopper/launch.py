@@ -19,7 +19,7 @@ from trtllm_kimi.ops.runtime.cuda import Address, Kernel, Launch, Scratch, tenso
 from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_CHUNK = 64
+_CHUNK, _PANEL_BYTES = 64, 128
 
 
 def _choose(call: MlaDecodeCall) -> tuple[Variant, Kernel, Kernel]:
@@ -79,7 +79,9 @@ def launches(call: MlaDecodeCall) -> list[Launch]:
         capacity=call.capacity,
     )
     grid = (_block_count(attend, device), 1, 1)
-    maps = dict(cache=_cache_map(cache, box_tokens), queries=_query_map(q, variant))
+    panels = _cache_map(cache, box_tokens, _PANEL_BYTES // cache.element_size())
+    rest = _cache_map(cache, box_tokens, _CHUNK, box_columns=1) if variant.fp8 else panels
+    maps = dict(cache=panels, rest=rest, queries=_query_map(q, variant))
     return [attend.bind(device, grid, **maps, call=fields), merge.bind(device, grid, **fields)]
 
 
@@ -95,16 +97,19 @@ def _scale_fields(scale: float | torch.Tensor) -> dict[str, object]:
     return dict(pointer=None, value=scale)
 
 
-def _cache_map(cache: torch.Tensor, box_tokens: int) -> TensorMap:
-    """View the pool as [pages][groups][chunks][8 tokens][64 values]."""
+def _cache_map(cache: torch.Tensor, box_tokens: int, width: int, box_columns: int = 0) -> TensorMap:
+    """View the pool as [pages][groups][whole columns][8 tokens][`width` values].
+
+    A box takes every column, unless it is given their number.
+    """
     pages, page_size, _ = cache.shape
-    group = (_CHUNK, 8, ROW_DIM // _CHUNK)
+    columns = ROW_DIM // width
     return tensor_map(
         cache,
-        (*group, page_size // 8, pages),
-        (ROW_DIM, _CHUNK, 8 * ROW_DIM, cache.stride(0)),
-        (*group, box_tokens // 8, 1),
-        swizzle=_CHUNK * cache.element_size(),
+        (width, 8, columns, page_size // 8, pages),
+        (ROW_DIM, width, 8 * ROW_DIM, cache.stride(0)),
+        (width, 8, box_columns or columns, box_tokens // 8, 1),
+        swizzle=width * cache.element_size(),
     )
 
 

@@ -11,11 +11,15 @@ constexpr int LATENT = 512, WORKER_ROWS = ROWS * CLUSTER;
 constexpr int TILE = FP8 ? 64 : 32;
 constexpr Operand CACHE_TYPE = FP8 ? E4M3 : BF16, WEIGHT_TYPE = FP8 ? F16 : BF16;
 
-// A tile is [TILE / 8 groups][9 chunks][8 tokens][64 values], swizzled at a chunk's width. So pages
-// of any size stack into one wgmma operand. The first 8 chunks are also the value.
+// A token is 9 chunks of 64 values, and the first 8 are also its value.
 constexpr int CHUNKS = 9, CHUNK_WIDTH = FP8 ? 64 : 128;
-constexpr int CHUNK_BYTES = 8 * CHUNK_WIDTH, GROUP_BYTES = CHUNKS * CHUNK_BYTES;
-constexpr int TILE_BYTES = TILE / 8 * GROUP_BYTES, TOKEN_BYTES = CHUNKS * CHUNK_WIDTH;
+constexpr int TOKEN_BYTES = CHUNKS * CHUNK_WIDTH, TILE_BYTES = TILE * TOKEN_BYTES;
+
+// A tile is [TILE / 8 groups][panels][8 tokens][128 bytes], swizzled, so any pages stack into one
+// wgmma operand. In E4M3 the last chunk is half a panel wide, and follows as [TILE][64 bytes].
+constexpr int PANEL_WIDTH = 128, PANEL_BYTES = 8 * PANEL_WIDTH;
+constexpr int PANELS = TOKEN_BYTES / PANEL_WIDTH, PANEL_CHUNKS = PANEL_WIDTH / CHUNK_WIDTH;
+constexpr int GROUP_BYTES = PANELS * PANEL_BYTES, REST_OFFSET = TILE / 8 * GROUP_BYTES;
 
 // Queries pass through the same ring, as [9 chunks][QUERY_ROWS][64 values]. They then stay in
 // registers, except for the last SHARED_CHUNKS chunks.

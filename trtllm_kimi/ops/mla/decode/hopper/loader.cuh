@@ -6,8 +6,6 @@
 // Each block of a worker loads this many of a tile's tokens, for all of them.
 constexpr int OWN_TOKENS = TILE / CLUSTER;
 
-constexpr int PREFETCH_TILES = 4;
-
 // These start data on its way to L2, with one warp. The piece and its pages may be stale or torn,
 // so all is kept within the tensors, and nothing read here is used later.
 DEVICE void prefetch_queries(const Call& call, const Piece& piece) {
@@ -22,7 +20,7 @@ DEVICE void prefetch_tiles(const Call& call, const Piece& piece) {
   const u32 part = lane_index() * CLUSTER + cluster_rank();
   const int step = part / PARTS;
   const u32 token = piece.tile(step) * TILE + part % PARTS * TOKENS;
-  if (step >= min(PREFETCH_TILES, piece.tiles) || token >= piece.length) return;
+  if (step >= min(PREFETCHED_TILES, piece.tiles) || token >= piece.length) return;
   const u32 page = uncached(call.table_of(piece.request) + token / call.page_size);
   if (page >= call.pages) return;
   const u8* from = call.cache + page * call.page_bytes + token % call.page_size * i64(TOKEN_BYTES);
@@ -49,7 +47,7 @@ struct Box {
 
 struct Loader {
   const Call& call;
-  const TensorMap &cache, &queries;
+  const TensorMap &cache, &rest, &queries;
   Shared& shared;
   Box box;  // already looked up for the first piece
   Ring ring;
@@ -101,6 +99,9 @@ struct Loader {
 #pragma unroll 1
       for (; step < stop; ++step, ring.advance()) {
         if (PACED && step > 0 && !piece.has_siblings) await_turn();
+        // Where the products bound the kernel, nothing may delay the tile that starts them.
+        if (SCORE_AHEAD && is_first && step == PREFETCHED_TILES)
+          shared.filled[QUERY_STAGES].wait(0);
         await_free_stage();
         if (elect_one()) shared.filled[ring.stage].arrive_expecting(TILE_BYTES);
         if (step == own) load_box(piece.policy());
@@ -110,11 +111,16 @@ struct Loader {
   }
 
   DEVICE void load_box(CachePolicy policy) {
-    const u32 to = shared_address(shared.tiles[ring.stage]) + Box::offset(call) / 8 * GROUP_BYTES;
-    const int corner[] = {0, 0, 0, box.group, box.page};
+    const u32 tile = shared_address(shared.tiles[ring.stage]), token = Box::offset(call);
+    load_columns(tile + token / 8 * GROUP_BYTES, cache, 0, policy);
+    if (FP8) load_columns(tile + REST_OFFSET + token * CHUNK_WIDTH, rest, CHUNKS - 1, policy);
+  }
+
+  DEVICE void load_columns(u32 to, const TensorMap& map, int first, CachePolicy policy) {
+    const int corner[] = {0, 0, first, box.group, box.page};
     Mbarrier& filled = shared.filled[ring.stage];
-    if constexpr (CLUSTER == 1) tma_load(to, cache, corner, filled, policy);
-    else tma_multicast(to, cache, corner, filled, (1 << CLUSTER) - 1, policy);
+    if constexpr (CLUSTER == 1) tma_load(to, map, corner, filled, policy);
+    else tma_multicast(to, map, corner, filled, (1 << CLUSTER) - 1, policy);
   }
 
   DEVICE void load_queries(int first_row) {

@@ -30,8 +30,8 @@ struct Output {
   }
 
   DEVICE void add_tile(Ring ring) {
-    const u32 tile = shared_address(shared.tiles[ring.stage]) + first_chunk() * CHUNK_BYTES;
-    const u64 values = opaque(matrix_descriptor<CHUNK_WIDTH>(tile, GROUP_BYTES, CHUNK_BYTES));
+    const u32 tile = shared_address(shared.tiles[ring.stage]) + first_chunk() * PANEL_BYTES;
+    const u64 values = opaque(matrix_descriptor<PANEL_WIDTH>(tile, GROUP_BYTES, PANEL_BYTES));
     const u64 weights =
         opaque(matrix_descriptor<WEIGHT_WIDTH>(shared_address(shared.weights[ring.stage])));
     shared.weighed[ring.stage].wait(ring.parity);
@@ -42,7 +42,7 @@ struct Output {
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < TILE / 16 * PARTS; ++i) {
-      const u32 offset = i / PARTS * 2 * GROUP_BYTES + i % PARTS * PART_CHUNKS * CHUNK_BYTES;
+      const u32 offset = i / PARTS * 2 * GROUP_BYTES + i % PARTS * PART_CHUNKS * PANEL_BYTES;
       wgmma_ss<BF16, MN_MAJOR>(out[i % PARTS], advance(weights, i / PARTS * 32),
                                advance(values, offset));
     }

@@ -7,16 +7,19 @@
 #include "layout.cuh"
 
 // A tile takes PRODUCTS wgmmas, in batches of BATCH. Their A operands go round a ring in registers,
-// where a batch's places are refilled once LAG later batches have been issued.
+// where a batch's places are refilled once LAG later batches have been issued. 64 rows are short of
+// registers, and with SCORE_AHEAD longer batches lose less to the scores' wgmmas between them.
 constexpr int SLICES = 4, PRODUCTS = TILE / 16 * SLICES;
-constexpr int BATCH = ROWS < 64 ? 2 : 1, LAG = ROWS < 64 ? 1 : 2;  // 64 rows are short of registers
+constexpr int BATCH = ROWS == 64 ? 1 : SCORE_AHEAD ? 4 : 2, LAG = ROWS == 64 ? 2 : 1;
 
 struct Output {
   Shared& shared;
   const int chunk, lane = lane_index();
   // This lane's line in a load of two groups of tokens by 32 bytes.
-  const u32 lane_offset = kept(lane / 16 * GROUP_BYTES + chunk * CHUNK_BYTES +
-                               swizzle<CHUNK_WIDTH>(lane % 8 * CHUNK_WIDTH + lane / 8 % 2 * 16));
+  const u32 lane_offset =
+      kept(lane / 16 * GROUP_BYTES + chunk / PANEL_CHUNKS * PANEL_BYTES +
+           swizzle<PANEL_WIDTH>(lane % 8 * PANEL_WIDTH + chunk % PANEL_CHUNKS * CHUNK_WIDTH +
+                                lane / 8 % 2 * 16));
   float out[SLICES][ROWS / 2];
   u32 operands[OPERANDS][4], bytes[2][4];
 

@@ -118,49 +118,56 @@ struct Softmax {
     __syncwarp();
   }
 
-  // Weighs each tile while it scores the next. That takes a second set of registers for scores,
-  // and holds a tile until the next has come. Warps without rows write zeros.
+  // Weighs each tile while it scores the next. That takes two sets of registers for scores, which
+  // swap roles, and holds a tile until the next has come. Warps without rows write zeros.
   DEVICE u32 weigh_ahead(const Piece& piece, int tiles) {
-    float scores[TILE / 2], scaled[TILE / 2];
+    float even[TILE / 2], odd[TILE / 2];
     shared.filled[ring.stage].wait(ring.parity);
-    multiply(scores, 0, QUERY_STEPS);
+    multiply(even, 0, QUERY_STEPS);
     wgmma_commit();
-    for (int step = 0;; ++step) {
-      const u32 held = ring.stage;
-      ring.advance();
-      store_rescales(held, {1, 1}, false);
-      const bool is_masked = next_is_masked(tiles), is_last = step + 1 == tiles;
-      wgmma_wait<0>();
-      pin(scores);
-#pragma unroll
-      for (int i = 0; i < TILE / 2; ++i) scaled[i] = __fmul_rn(scores[i], scale);
-      pin(scaled);
-      float sums[2] = {};
-      bool is_done = false;
-      if (!is_last) {
-        shared.filled[ring.stage].wait(ring.parity);
-        pin(scores);
-        const u64 keys = key_descriptor();
-        wgmma_fence();
-        store_weights(scaled, 1, held, sums,
-                      [&](int pair) { issue(scores, keys, step_at(pair), step_at(pair + 1)); });
-        fence_async_shared();
-        is_done = !has_rows() || (step > 0 && !is_masked && !overflows(sums));
-        hand_over(held, is_done);
-        issue(scores, keys, step_at(PAIRS), QUERY_STEPS);
-        wgmma_commit();
-      }
-      if (!is_done) {
-        if (has_rows()) {
-          weigh_with_care(scaled, piece, step, held, is_masked, sums);
-          fence_async_shared();
-        }
-        __syncwarp();
-        hand_over(held, !is_last);
-      }
-      sum[0] += sums[0], sum[1] += sums[1];
-      if (is_last) return held;
+    for (int step = 0;; step += 2) {
+      u32 held = weigh_while_scoring(even, odd, piece, step, tiles);
+      if (step + 1 == tiles) return held;
+      held = weigh_while_scoring(odd, even, piece, step + 1, tiles);
+      if (step + 2 == tiles) return held;
     }
+  }
+
+  DEVICE u32 weigh_while_scoring(float (&scores)[TILE / 2], float (&next)[TILE / 2],
+                                 const Piece& piece, int step, int tiles) {
+    const u32 held = ring.stage;
+    ring.advance();
+    store_rescales(held, {1, 1}, false);
+    const bool is_masked = next_is_masked(tiles), is_last = step + 1 == tiles;
+    if (!is_last) shared.filled[ring.stage].wait(ring.parity);
+    wgmma_wait<0>();
+    pin(scores);
+    float sums[2] = {};
+    bool is_done = false;
+    if (!is_last) {
+      const u64 keys = key_descriptor();
+      wgmma_fence();
+      store_weights(scores, scale, held, sums,
+                    [&](int pair) { issue(next, keys, step_at(pair), step_at(pair + 1)); });
+      fence_async_shared();
+      is_done = !has_rows() || (step > 0 && !is_masked && !overflows(sums));
+      hand_over(held, is_done);
+      issue(next, keys, step_at(PAIRS), QUERY_STEPS);
+      wgmma_commit();
+    }
+    if (!is_done) {
+      wgmma_wait<0>();  // or ptxas serialises every wgmma
+      if (has_rows()) {
+#pragma unroll
+        for (float& score : scores) score = __fmul_rn(score, scale);
+        weigh_with_care(scores, piece, step, held, is_masked, sums);
+        fence_async_shared();
+      }
+      __syncwarp();
+      hand_over(held, !is_last);
+    }
+    sum[0] += sums[0], sum[1] += sums[1];
+    return held;
   }
 
   DEVICE void weigh_with_care(float (&scaled)[TILE / 2], const Piece& piece, int step, u32 stage,
@@ -218,7 +225,7 @@ struct Softmax {
 
   DEVICE u64 key_descriptor() const {
     const u32 tile = shared_address(shared.tiles[ring.stage]);
-    return opaque(matrix_descriptor<CHUNK_WIDTH>(tile, GROUP_BYTES));
+    return opaque(matrix_descriptor<PANEL_WIDTH>(tile, GROUP_BYTES));
   }
 
   DEVICE void multiply(float (&scores)[TILE / 2], int first_step, int end_step) {
@@ -233,11 +240,14 @@ struct Softmax {
 #endif
 #pragma unroll
     for (int step = first_step; step < end_step; ++step) {
-      const u32 chunk = 32 * step / CHUNK_WIDTH, column = 32 * step % CHUNK_WIDTH;
-      const u64 b = advance(keys, chunk * CHUNK_BYTES + column);
+      const u32 panel = 32 * step / PANEL_WIDTH, column = 32 * step % PANEL_WIDTH;
+      // A descriptor's upper half holds the layout, and its lower the address.
+      constexpr u64 REST_LAYOUT = matrix_descriptor<CHUNK_WIDTH>(0) >> 32 << 32;
+      const u64 b = panel < PANELS ? advance(keys, panel * PANEL_BYTES + column)
+                                   : advance(REST_LAYOUT | u32(keys), REST_OFFSET + column);
       if (step < REGISTER_STEPS) wgmma_rs<CACHE_TYPE>(scores, q[step], b, step > 0);
 #if SHARED_CHUNKS
-      const u32 offset = (chunk - (CHUNKS - SHARED_CHUNKS)) * ROWS * CHUNK_WIDTH + column;
+      const u32 offset = (panel - (CHUNKS - SHARED_CHUNKS)) * ROWS * CHUNK_WIDTH + column;
       if (step >= REGISTER_STEPS) wgmma_ss<BF16>(scores, advance(queries, offset), b);
 #endif
     }

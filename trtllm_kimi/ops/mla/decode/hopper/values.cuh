@@ -52,10 +52,14 @@ struct Values {
   // A zero weight would not remove a NaN that lies past the end. Each warp clears one chunk. The
   // softmax warps may be scoring these tokens meanwhile, but they mask the result.
   DEVICE void clear_from(int first_token) const {
-    const u32 base = shared_address(shared.tiles[ring.stage]) + warp * CHUNK_BYTES;
+    const u32 base = shared_address(shared.tiles[ring.stage]) + warp / PANEL_CHUNKS * PANEL_BYTES;
 #pragma unroll 1
-    for (u32 at = first_token * CHUNK_WIDTH + 16 * lane; at < TILE * CHUNK_WIDTH; at += 16 * 32)
-      store_shared(base + at / CHUNK_BYTES * GROUP_BYTES + at % CHUNK_BYTES, uint4{});
+    for (u32 at = first_token * CHUNK_WIDTH + 16 * lane; at < TILE * CHUNK_WIDTH; at += 16 * 32) {
+      // The swizzle matters only where a chunk is part of a panel's width.
+      const u32 line = at / CHUNK_WIDTH % 8 * PANEL_WIDTH + warp % PANEL_CHUNKS * CHUNK_WIDTH;
+      const u32 within = FP8 ? swizzle<PANEL_WIDTH>(line + at % CHUNK_WIDTH) : at % PANEL_BYTES;
+      store_shared(base + at / (8 * CHUNK_WIDTH) * GROUP_BYTES + within, uint4{});
+    }
     fence_async_shared();
     output.sync();
   }

@@ -34,7 +34,10 @@ _CALL = Struct(
 _SOURCE = Source(
     Path(__file__).with_name("kernels.cu"),
     SM90,
-    {"mla_attend": Struct({"cache queries": TENSOR_MAP, "call": _CALL}), "mla_merge": _CALL},
+    {
+        "mla_attend": Struct({"cache queries": TENSOR_MAP, "call": _CALL, "rest": TENSOR_MAP}),
+        "mla_merge": _CALL,
+    },
 )
 _THREADS = 512
 _MOST_ROWS = 64  # More rows' accumulators would not fit beside their queries in an SM's registers.
@@ -77,6 +80,7 @@ class Footprint(NamedTuple):
     value_registers: int
     operands: int  # of the value product, held in registers at once
     score_ahead: int = 0  # if not 0, weigh a tile while scoring the next; see softmax.cuh
+    prefetched_tiles: int = 4  # while the previous kernel ends; too many delay the first
 
     @property
     def spare_registers(self) -> int:
@@ -88,12 +92,12 @@ FOOTPRINT = Table(
     Rule(Footprint(4, 40, 136, 104, 8), "leaves 512 threads", lambda f: f.fp8 and f.rows == 16),
     Rule(Footprint(4, 40, 136, 136, 8), "leaves 256", lambda f: f.fp8 and f.rows == 32),
     Rule(
-        Footprint(5, 24, 168, 160, 8, score_ahead=4),
+        Footprint(5, 24, 168, 160, 8, score_ahead=4, prefetched_tiles=2),
         "a pair is bound by its softmax, and has the registers to overlap that",
         lambda f: f.fp8 and f.rows == 48 and f.cluster == 2,
     ),
     Rule(
-        Footprint(5, 40, 136, 168, 8),
+        Footprint(5, 40, 136, 168, 8, prefetched_tiles=2),
         "a merge in the 128 threads that it could leave is slower than one that waits its turn",
         lambda f: f.fp8 and f.rows == 48,
     ),
