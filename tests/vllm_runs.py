@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import load_file
 
+from trtllm_kimi.bench.hosts.vllm.process import new_process
+
 VOCABULARY = 512
 BLOCK_END = 1536  # of a block of the goldens, with either cache
 ENGINE = {
@@ -30,6 +32,11 @@ DRAFTS = {
     "scheduler_cls": "trtllm_kimi.hosts.vllm.harness.RaggedScheduler",
     "speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1},
 }
+
+
+def in_new_process(work, *arguments, plugin, variables=()):
+    with new_process(plugin, dict(variables)) as process:
+        return process.submit(work, *arguments).result()
 
 
 def copy_golden(golden, folder, **changes):

@@ -14,8 +14,7 @@ from tests.unittest.real_vllm.test_serving import (
     assert_close,
     assert_goldens_are_served,
 )
-from tests.vllm_runs import DRAFTS, VOCABULARY, copy_golden
-from trtllm_kimi.bench.hosts.vllm.process import in_new_process
+from tests.vllm_runs import DRAFTS, VOCABULARY, copy_golden, in_new_process
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
 REPLAY = DRAFTS | {"use_replayssm": True}

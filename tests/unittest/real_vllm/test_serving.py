@@ -14,8 +14,15 @@ import pytest
 import torch
 
 from tests import vllm_runs
-from tests.vllm_runs import DRAFTS, VOCABULARY, copy_golden, golden_cases, move_experts, set_scales
-from trtllm_kimi.bench.hosts.vllm.process import in_new_process
+from tests.vllm_runs import (
+    DRAFTS,
+    VOCABULARY,
+    copy_golden,
+    golden_cases,
+    in_new_process,
+    move_experts,
+    set_scales,
+)
 from trtllm_kimi.cli import main
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
@@ -40,7 +47,7 @@ def assert_goldens_are_served(golden, folder, arguments, change=None, variables=
         vllm_runs.run_goldens,
         *(copy_golden(golden, folder), arguments, [prompt for prompt, _, _ in cases], change),
         plugin=True,
-        variables=dict(variables),
+        variables=variables,
     )
     for answers in (run["together"], run["staggered"]):
         for answer, (_, tokens, logits) in zip(answers, cases, strict=True):

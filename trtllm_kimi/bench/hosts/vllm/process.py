@@ -2,23 +2,12 @@
 
 import multiprocessing
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-
-
-def in_new_process(
-    work: Callable[..., T], *arguments: Any, plugin: bool, variables: Mapping[str, str] = {}
-) -> T:
-    """Return `work(*arguments)` from a new process, in which vLLM keeps its engine."""
-    with new_process(plugin, variables) as process:
-        return process.submit(work, *arguments).result()
 
 
 def new_process(plugin: bool, variables: Mapping[str, str] = {}) -> Executor:
-    """Return such a process, for several pieces of work."""
+    """Return a new process, in which vLLM keeps its engine."""
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **variables}
     context = multiprocessing.get_context("spawn")
     return ProcessPoolExecutor(1, context, _prepare, (plugin, variables))

@@ -19,7 +19,8 @@ from trtllm_kimi.ops.runtime.cuda import Address, Kernel, Launch, Scratch, tenso
 from trtllm_kimi.ops.runtime.cuda.pointers import TensorMap
 from trtllm_kimi.ops.runtime.tiers import multiprocessor_count
 
-_CHUNK, _PANEL_BYTES = 64, 128
+_CHUNK = 64  # values
+_PANEL_WIDTH = 128  # bytes
 
 
 def _choose(call: MlaDecodeCall) -> tuple[Variant, Kernel, Kernel]:
@@ -79,7 +80,7 @@ def launches(call: MlaDecodeCall) -> list[Launch]:
         capacity=call.capacity,
     )
     grid = (_block_count(attend, device), 1, 1)
-    panels = _cache_map(cache, box_tokens, _PANEL_BYTES // cache.element_size())
+    panels = _cache_map(cache, box_tokens, _PANEL_WIDTH // cache.element_size())
     rest = _cache_map(cache, box_tokens, _CHUNK, box_columns=1) if variant.fp8 else panels
     maps = dict(cache=panels, rest=rest, queries=_query_map(q, variant))
     return [attend.bind(device, grid, **maps, call=fields), merge.bind(device, grid, **fields)]
