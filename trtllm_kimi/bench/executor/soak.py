@@ -18,7 +18,7 @@ from trtllm_kimi.executor.cross_check import (
 Figures = dict[str, float]
 
 # Decode rounds MLA's queries and weights to FP8, and the solo run, being one context, does not. The
-# worst of some 1,500 rows is 0.047 on an H200; the rest allows for other tilings.
+# worst of some 1,500 rows is 0.043 on an H100; the rest allows for other tilings.
 _ROW_LIMIT = 0.07
 
 _WAITS, _EVICTED = "steps with a request waiting for pages", "snapshots evicted"
