@@ -15,6 +15,10 @@ _BYTES_PER_GRAPH = 2**30
 _MOST_CALLS_PER_GRAPH = 32
 _MOST_COPIES = 128
 
+# Capture returns PyTorch's cached memory to the driver. For about 1 ms a GB after that, an H100
+# runs memory-bound kernels a sixth slower. Waiting ten times as long keeps that out of the figure.
+_SECONDS_PER_RELEASED_BYTE = 10e-3 / 1e9
+
 
 def copies_past_l2(bytes_touched: int, device: torch.device) -> int:
     """Return how many copies of its inputs a call must rotate through to find L2 cold."""
@@ -77,8 +81,16 @@ def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
         # Some peers plan on their first sight of a tensor or a stream, reading device memory.
         for call in dict.fromkeys(calls):
             call()
+    _release_cached_memory()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         for call in calls:
             call()
     return graph
+
+
+def _release_cached_memory() -> None:
+    torch.cuda.synchronize()
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) * _SECONDS_PER_RELEASED_BYTE)
