@@ -13,7 +13,14 @@ from tabulate import tabulate
 from trtllm_kimi.bench import timing
 from trtllm_kimi.bench.benchmark import Table
 
-_PACKAGES = ("triton", "vllm", "fla-core", "nvidia-cudnn-frontend", "flashinfer-python")
+_PACKAGES = (
+    "triton",
+    "vllm",
+    "fla-core",
+    "causal-conv1d",
+    "nvidia-cudnn-frontend",
+    "flashinfer-python",
+)
 
 
 @dataclasses.dataclass
