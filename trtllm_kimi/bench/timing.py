@@ -15,8 +15,8 @@ _BYTES_PER_GRAPH = 2**30
 _MOST_CALLS_PER_GRAPH = 32
 _MOST_COPIES = 128
 
-# Capture returns PyTorch's cached memory to the driver. For about 1 ms a GB after that, an H100
-# runs memory-bound kernels a sixth slower. Waiting ten times as long keeps that out of the figure.
+# Capture returns PyTorch's cached memory to the driver. For about 1 ms a GB after that, MLA decode
+# takes a sixth longer on an H100. Waiting ten times as long keeps that out of the figures.
 _SECONDS_PER_RELEASED_BYTE = 10e-3 / 1e9
 
 
